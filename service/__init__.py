@@ -1,0 +1,1 @@
+"""Sidegate: steer a frozen language model from a second stream."""
