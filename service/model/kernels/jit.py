@@ -1,0 +1,50 @@
+"""What the CPU kernels share: compiler options, the thread count and a vectorisable exp."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+
+from service.model.kernels.intrinsics import float_from_bits
+
+Array = np.ndarray[Any, Any]
+f32 = np.float32
+
+_thread = threading.local()
+
+
+def kernel(*, parallel: bool = False) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Compile with numba. Sums may be reordered, but NaN and infinity keep their meaning."""
+    implicit = ("comprehension", "reduction", "inplace_binop", "setitem", "numpy", "stencil")
+    return numba.njit(
+        cache=True,
+        nogil=True,
+        error_model="numpy",
+        fastmath={"reassoc", "contract", "nsz"},
+        parallel=parallel and dict.fromkeys(implicit, False),  # Only `prange` loops get threads.
+    )
+
+
+def threads() -> int:
+    """torch's thread count, which numba is made to share on the calling thread."""
+    count = torch.get_num_threads()
+    if getattr(_thread, "count", None) != count:
+        numba.set_num_threads(min(count, numba.config.NUMBA_NUM_THREADS))
+        torch.set_num_threads(count)  # Starting numba's pool resets OpenMP's default.
+        _thread.count = count
+    return count
+
+
+@kernel()
+def exp(x: np.float32) -> np.float32:
+    """e**x to within a few units in the last place, saturating outside [-87, 88]."""
+    x = f32(-87) if x < f32(-87) else x
+    x = f32(88) if x > f32(88) else x
+    whole = np.rint(x * f32(1.4426950408889634))
+    r = x - whole * f32(0.6931471805599453)
+    series = f32(1 / 24) + r * (f32(1 / 120) + r * f32(1 / 720))
+    series = f32(1) + r * (f32(1) + r * (f32(1 / 2) + r * (f32(1 / 6) + r * series)))
+    return series * float_from_bits((np.int32(whole) + 127) << 23)

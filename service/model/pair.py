@@ -1,0 +1,32 @@
+"""The two frozen models, loaded once."""
+
+from dataclasses import dataclass
+
+from service.model.content import ContentModel, load_content_model
+from service.model.context import ContextModel
+from service.model.gate import GateConfig
+from service.model.placement import Placement
+from service.options import Design, ModelOptions
+
+
+@dataclass(frozen=True)
+class ModelPair:
+    content: ContentModel
+    context: ContextModel
+
+    @classmethod
+    def load(cls, options: ModelOptions) -> "ModelPair":
+        content = Placement.choose(options.device, options.quantization)
+        context = Placement.choose(options.context_device or options.device, options.quantization)
+        return cls(
+            load_content_model(options.content_model, content),
+            ContextModel(options.context_model, context),
+        )
+
+    def gate_config(self, design: Design) -> GateConfig:
+        """The shape of a new gate for these models."""
+        decoder = self.content.decoder
+        widths = decoder.width, self.context.width
+        if design == "single":
+            return GateConfig.single(*widths, decoder.heads, decoder.kv_heads)
+        return GateConfig.deep(*widths, len(decoder.layers))

@@ -1,0 +1,36 @@
+"""Where a model runs, and in which number formats."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from service.errors import InvalidInput
+from service.options import Quantization
+
+
+@dataclass(frozen=True)
+class Placement:
+    device: torch.device
+    dtype: torch.dtype
+    """Of activations and of the weights that are not quantised."""
+    quantization: Quantization
+
+    @classmethod
+    def choose(cls, device: str | None = None, quantization: Quantization = "auto") -> "Placement":
+        gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+        name = "cuda:0" if device == "cuda" else device or [*gpus, "cpu"][0]
+        if name not in (*gpus, "cpu"):
+            known = ", ".join([*gpus, "cpu"])
+            raise InvalidInput(f"There is no device {device!r}; this machine has: {known}.")
+        if name == "cpu":
+            chosen = "int8" if quantization == "auto" else quantization
+            return cls(torch.device(name), torch.float32, chosen)
+        if quantization == "int8":
+            raise InvalidInput("int8 runs on the CPU only; on a GPU choose auto, nf4 or none.")
+        half = torch.bfloat16 if torch.cuda.get_device_capability(name)[0] >= 8 else torch.float16
+        return cls(torch.device(name), half, "nf4" if quantization == "auto" else quantization)
+
+    def put(self, tensor: Tensor) -> Tensor:
+        """A copy, so that rewriting a memory-mapped checkpoint cannot change a loaded model."""
+        return tensor.detach().to(self.device, self.dtype, copy=True)

@@ -1,0 +1,139 @@
+"""The prompt format that training, serving and the baselines share."""
+
+import hashlib
+import re
+import secrets
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal
+
+from jinja2 import TemplateError
+
+from service.errors import InvalidInput, TooLong
+from service.model.tokenizer import Tokenizer
+
+Mode = Literal["chat", "raw"]
+Turn = tuple[str, str]
+"""A role and what it said."""
+
+SYSTEM = "You are a helpful assistant."
+"""Without a system turn, templates insert a persona of their own."""
+
+# Some templates print today's date, which would change every prompt at midnight.
+_FIXED_DATE = "{% macro strftime_now(format) %}26 Jul 2024{% endmacro %}{{ '' }}"
+_END_OF_TEXT = ("<|endoftext|>", "<|end_of_text|>", "<\uff5cend\u2581of\u2581sentence\uff5c>")
+
+
+class Prompts:
+    """Builds the content model's prompts and answers, and knows which tokens end an answer."""
+
+    def __init__(
+        self,
+        source: Any,
+        tokenizer: Tokenizer,
+        window: int,
+        stops: Iterable[int | list[int] | None],
+    ):
+        self._source, self._tokenizer, self.window = source, tokenizer, window
+        spellings = sorted(tokenizer.controls, key=len, reverse=True)
+        self._control = re.compile("|".join(map(re.escape, spellings)) or "(?!)")
+        self._breaker = secrets.token_hex(16)
+        self._system_role = self._has_system_role()
+
+        ids = [i for stop in stops for i in (stop if isinstance(stop, list) else [stop])]
+        ids = [self._end_of_turn(), source.eos_token_id, *ids]
+        ids += [tokenizer.vocabulary[s] for s in _END_OF_TEXT if s in tokenizer.controls]
+        known = [i for i in ids if i is not None and i < tokenizer.size]
+        if not known:
+            raise InvalidInput(f"{tokenizer.name} names no end-of-text token.")
+        self.end_token: int = known[0]
+        self.stop_tokens = frozenset(known)
+
+    @property
+    def modes(self) -> tuple[Mode, ...]:
+        return ("chat", "raw") if self._source.chat_template else ("raw",)
+
+    @property
+    def digest(self) -> str:
+        """Identifies the tokens that surround a chat prompt's content."""
+        tokens = self._chat([("user", "content")], SYSTEM) if "chat" in self.modes else []
+        return hashlib.sha256(repr(tokens).encode()).hexdigest()
+
+    def prompt(
+        self, content: str, mode: Mode = "chat", system: str = "", history: Sequence[Turn] = ()
+    ) -> list[int]:
+        """The tokens that precede the answer. `system` replaces the neutral system turn."""
+        if mode not in self.modes:
+            raise InvalidInput(
+                f"{self._tokenizer.name} has no chat template; send `template: false`."
+            )
+        self._tokenizer.refuse_oversized(system + content, self.window, "content")
+        if mode == "chat":
+            tokens = self._chat([*history, ("user", content)], system or SYSTEM)
+        else:
+            text = f"{system}\n\n{content}" if system else content
+            tokens = self._tokenizer.encode(text, framed=True)
+        if not tokens:
+            raise InvalidInput("The content is empty, so there is no raw text to continue.")
+        return tokens
+
+    def answer(self, target: str) -> list[int]:
+        """The target's tokens and the end-of-turn token."""
+        self._tokenizer.refuse_oversized(target, self.window, "target")
+        return [*self._tokenizer.encode(target), self.end_token]
+
+    def raw_continuation(self, content: str, system: str = "") -> tuple[list[int], list[int]]:
+        """Raw text as a prompt of its first token, after `system`, and an answer of the rest."""
+        self._tokenizer.refuse_oversized(system + content, self.window, "content")
+        tokens = self._tokenizer.encode(content, framed=True)
+        frame = self._tokenizer.encode("", framed=True)
+        if len(tokens) - len(frame) < 2:
+            raise InvalidInput("Without a target, the content needs at least two tokens to score.")
+        if not system:
+            return tokens[:1], tokens[1:]
+        first = [] if tokens[:1] == frame[:1] else tokens[:1]
+        return self.prompt("", "raw", system) + first, tokens[1:]
+
+    def check_fits(self, prompt: int, answer: int, what: str) -> None:
+        if prompt + answer > self.window:
+            raise TooLong(
+                f"The content ({prompt} tokens) and {what} ({answer}) exceed the content "
+                f"model's window of {self.window} tokens."
+            )
+
+    def _chat(self, turns: list[Turn], system: str) -> list[int]:
+        if self._system_role:
+            turns = [("system", system), *turns]
+        else:
+            turns = [(turns[0][0], f"{system}\n\n{turns[0][1]}"), *turns[1:]]
+        # A breaker hides each control spelling in the turns while the template's get their aliases.
+        hidden = [
+            (role, self._control.sub(lambda m: m[0][0] + self._breaker + m[0][1:], text))
+            for role, text in turns
+        ]
+        try:
+            text = self._render(hidden, add_generation_prompt=True)
+        except TemplateError as error:
+            raise InvalidInput(f"The chat template refused the turns: {error}") from error
+        text = self._control.sub(lambda match: self._tokenizer.controls[match[0]], text)
+        return self._tokenizer.encode(text.replace(self._breaker, ""))
+
+    def _render(self, turns: list[Turn], **options: bool) -> str:
+        messages = [{"role": role, "content": text} for role, text in turns]
+        template = _FIXED_DATE + self._source.get_chat_template()
+        return self._source.apply_chat_template(
+            messages, chat_template=template, tokenize=False, **options
+        )
+
+    def _has_system_role(self) -> bool:
+        try:
+            turns = [("system", self._breaker), ("user", "a")]
+            return "chat" in self.modes and self._breaker in self._render(turns)
+        except TemplateError:
+            return False
+
+    def _end_of_turn(self) -> int | None:
+        if "chat" not in self.modes:
+            return None
+        text = self._render([("user", "a"), ("assistant", self._breaker)])
+        match = self._control.search(text.partition(self._breaker)[2])
+        return self._tokenizer.vocabulary[match[0]] if match else None

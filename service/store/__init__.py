@@ -1,0 +1,1 @@
+"""What Sidegate keeps on disk."""
