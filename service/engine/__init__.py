@@ -1,0 +1,1 @@
+"""Continuous batching: one thread schedules, runs, samples and delivers."""

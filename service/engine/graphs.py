@@ -1,0 +1,60 @@
+"""Replays decode steps as CUDA graphs, which removes the cost of launching each kernel."""
+
+from collections.abc import Callable, Hashable
+
+import torch
+from cachetools import LRUCache
+from torch import Tensor
+
+from service.engine.batch import STACK_BYTES, Batch
+
+Outputs = tuple[Tensor, Tensor]
+Replay = Callable[[], Outputs]
+_MAX_GRAPHS = 32
+
+
+class Graphs:
+    """Captures each shape of decode batch on first use.
+
+    A graph reads fixed addresses. It keeps the batch that it was captured with, and later batches
+    are copied into that one. Their stacked contexts are updated in place by the `Batcher`, so a
+    stack's identity is part of the key.
+    """
+
+    def __init__(self, forward: Callable[[Batch], Outputs], capture: Callable[[Replay], Replay]):
+        self._forward, self._capture = forward, capture
+        self._graphs: LRUCache[Hashable, tuple[Batch, Replay]] = LRUCache(STACK_BYTES, _size)
+
+    def run(self, batch: Batch) -> Outputs:
+        """The outputs are overwritten by the next run."""
+        key = len(batch.tables), *((id(s.memory), s.rows.start) for s in batch.steered)
+        if key not in self._graphs:
+            self._graphs[key] = batch, self._capture(lambda: self._forward(batch))
+        captured, replay = self._graphs[key]
+        if captured is not batch:
+            captured.inputs.copy_(batch.inputs)
+            captured.tables.copy_(batch.tables)
+        return replay()
+
+
+def _size(entry: tuple[Batch, Replay]) -> int:
+    held = sum(group.memory.nbytes for group in entry[0].steered)
+    return min(max(held, STACK_BYTES // _MAX_GRAPHS), STACK_BYTES)
+
+
+def capture_cuda(step: Replay) -> Replay:
+    """A step only rewrites its own KV slots with the same values, so repeating it is harmless."""
+    warm_up = torch.cuda.Stream()
+    warm_up.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(warm_up):
+        step()  # Triton compiles, and libraries allocate, outside the capture.
+    torch.cuda.current_stream().wait_stream(warm_up)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        outputs = step()
+
+    def replay() -> Outputs:
+        graph.replay()
+        return outputs
+
+    return replay

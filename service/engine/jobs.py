@@ -1,0 +1,131 @@
+"""A request's state while the engine works on it."""
+
+import itertools
+from collections.abc import Callable
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from torch import Tensor
+
+from service.engine.detokenizer import Detokenizer
+from service.engine.sampler import Sampling
+from service.engine.scheduler import Sequence
+from service.model.content import ContentModel
+from service.model.memory import Memory
+from service.schemas import Checkpoints, Done, GenerateRequest, Token, Usage
+from service.store.gates import Checkpoint
+
+T = TypeVar("T")
+_serials = itertools.count()
+
+
+@dataclass(frozen=True)
+class Steer:
+    """A context, and the gate that will read it."""
+
+    checkpoint: Checkpoint
+    text: str
+    tokens: int
+
+
+@dataclass(frozen=True)
+class Bound:
+    """A job's encoded context."""
+
+    memory: Memory
+    overlap: Tensor
+    cached: bool
+
+
+class Job(Sequence, Generic[T]):
+    """A sequence with a result. Cancelling `future` frees its place within a step."""
+
+    def __init__(self, prompt: list[int], steer: Steer | None, length: int):
+        super().__init__(prompt)
+        self.steer, self.length = steer, length
+        """`length` is the most positions that the job can come to hold."""
+        self.serial = next(_serials)
+        self.bound: Bound | None = None
+        self.future: Future[T] = Future()
+
+
+def settle(future: Future[T], outcome: T | BaseException) -> None:
+    """End a future, unless its owner has just cancelled it."""
+    with suppress(InvalidStateError):
+        if isinstance(outcome, BaseException):
+            future.set_exception(outcome)
+        else:
+            future.set_result(outcome)
+
+
+AnyJob = Job[Any]
+
+
+class Scoring(Job[list[float]]):
+    """Finds the log-probability of each token of a given answer."""
+
+    def __init__(self, prompt: list[int], steer: Steer | None, answer: list[int]):
+        super().__init__(prompt, steer, len(prompt) + len(answer) - 1)
+        self.tokens += answer[:-1]
+        self.answer = answer
+        self._logprobs = [0.0] * len(answer)
+
+    def accept(self, position: int, logprobs: list[float]) -> list[float] | None:
+        """Record the scores from `position` on, and return all of them after the last."""
+        start = position - self.boundary
+        self._logprobs[start : start + len(logprobs)] = logprobs
+        return self._logprobs if start + len(logprobs) == len(self.answer) else None
+
+
+class Generation(Job[Done]):
+    def __init__(
+        self,
+        prompt: list[int],
+        steer: Steer | None,
+        request: GenerateRequest,
+        model: ContentModel,
+        on_token: Callable[[Token], object] | None,
+    ):
+        super().__init__(prompt, steer, len(prompt) + request.max_new_tokens - 1)
+        self.request, self._model, self._on_token = request, model, on_token
+        self.sampling = Sampling(request, model.tokenizer.size)
+        self._text = Detokenizer(request.stop, request.template and model.tokenizer.adds_space)
+        self.generated: list[Token] = []
+
+    def accept(self, token: int, logprob: float, gate: float) -> Done | None:
+        """Take and deliver the next token, and return the result after the last."""
+        request = self.request
+        ended = token in self._model.prompts.stop_tokens and not request.ignore_eos
+        last = ended or len(self.generated) + 1 == request.max_new_tokens
+        event = Token(
+            text=self._text.push(b"" if ended else self._model.tokenizer.token_bytes(token), last),
+            id=token,
+            logprob=logprob if request.logprobs else None,
+            gate=gate if request.record_gates else None,
+        )
+        self.tokens.append(token)
+        self.generated.append(event)
+        if self._on_token:
+            self._on_token(event)
+        if not (last or self._text.stopped):
+            return None
+        context_tokens = self.steer.tokens if self.steer else 0
+        return Done(
+            text="".join(token.text for token in self.generated),
+            finish_reason="stop" if ended or self._text.stopped else "length",
+            checkpoints=served_by(self._model, self.steer),
+            usage=Usage(
+                context_tokens=context_tokens,
+                content_tokens=self.boundary + 1,
+                generated_tokens=len(self.generated),
+                cached_context_tokens=context_tokens if self.bound and self.bound.cached else 0,
+                cached_content_tokens=self.cached or 0,
+            ),
+            tokens=self.generated if request.logprobs or request.record_gates else None,
+        )
+
+
+def served_by(model: ContentModel, steer: Steer | None) -> Checkpoints:
+    return Checkpoints(content=model.name, gate=steer.checkpoint.name if steer else None)

@@ -1,0 +1,165 @@
+"""The thread that owns the device."""
+
+import logging
+import math
+import threading
+from collections.abc import Sequence
+
+import torch
+
+from service.engine.batch import Step
+from service.engine.contexts import ContextCache
+from service.engine.jobs import AnyJob, Generation, Scoring, settle
+from service.engine.pages import PAGE_SIZE, PagePool
+from service.engine.runner import Rows, Runner
+from service.engine.scheduler import Scheduler, Work
+from service.engine.sizing import kv_pages
+from service.errors import Overloaded, SidegateError, TooLong, Unavailable
+from service.model.pair import ModelPair
+from service.options import EngineOptions
+from service.schemas import Load
+
+_log = logging.getLogger(__name__)
+
+
+class Loop:
+    """Each step is schedule, run, deliver. `submit` and `close` may be called from any thread."""
+
+    def __init__(self, models: ModelPair, options: EngineOptions):
+        decoder = models.content.decoder
+        self._device, self.options = decoder.device, options
+        pool = PagePool(kv_pages(models, options))
+        self.kv_tokens = pool.size * PAGE_SIZE
+        chunk_tokens = options.chunk_tokens or (2048 if decoder.device.type == "cuda" else 256)
+        self._scheduler: Scheduler[AnyJob] = Scheduler(pool, options.max_running, chunk_tokens)
+        self.runner = Runner(decoder, pool.size)
+        self._contexts = ContextCache(models, options.context_cache_bytes)
+
+        self._changed = threading.Condition()
+        self._jobs: set[AnyJob] = set()  # Everything submitted that still holds a place.
+        self._arrived: list[AnyJob] = []
+        self._closed = False
+        self._thread = threading.Thread(target=self._work, name="sidegate-engine", daemon=True)
+        self._thread.start()
+
+    @property
+    def alive(self) -> bool:
+        return self._thread.is_alive()
+
+    @property
+    def load(self) -> Load:
+        pool, running = self._scheduler.pool, len(self._scheduler.running)
+        return Load(
+            running=running,
+            waiting=max(len(self._jobs) - running, 0),
+            kv_pages_used=pool.size - pool.available,
+            kv_pages=pool.size,
+        )
+
+    def submit(self, jobs: Sequence[AnyJob]) -> None:
+        """Accept all of a request's jobs, or none."""
+        if (longest := max(job.length for job in jobs)) > self.kv_tokens:
+            raise TooLong(
+                f"The request needs {longest} tokens, and the KV cache holds {self.kv_tokens}."
+            )
+        with self._changed:
+            if self._closed:
+                raise Unavailable("The engine has stopped.")
+            if len(self._jobs) >= self.options.max_running + self.options.max_waiting:
+                raise Overloaded("The queue is full; try again shortly.")
+            self._jobs.update(jobs)
+            self._arrived += jobs
+            self._changed.notify()
+
+    def close(self) -> None:
+        """Stop after the current step; unfinished jobs fail."""
+        with self._changed:
+            self._closed = True
+            self._changed.notify()
+        self._thread.join()
+
+    @torch.inference_mode()
+    def _work(self) -> None:
+        try:
+            if self._device.type == "cuda":
+                torch.cuda.set_device(self._device)
+            while self._take_arrivals():
+                if step := self._scheduler.schedule():
+                    self._step(step)
+        finally:
+            with self._changed:
+                self._closed = True
+            for job in self._jobs:
+                settle(job.future, Unavailable("The engine stopped before this request finished."))
+
+    def _take_arrivals(self) -> bool:
+        with self._changed:
+            self._changed.wait_for(lambda: self._jobs or self._closed)
+            self._scheduler.waiting += self._arrived
+            self._arrived.clear()
+            for job in [job for job in self._jobs if job.future.cancelled()]:
+                self._retire(job)
+            return not self._closed
+
+    def _step(self, step: Step) -> None:
+        try:
+            self._deliver(step, self._run(step))
+            return
+        except _StepFailed:
+            pass
+        for work in step:  # Alone, each job shows whether the failure was its own.
+            try:
+                self._deliver([work], self._run([work]))
+            except _StepFailed as failure:
+                self._fail(work.sequence, failure.__cause__)
+                self._scheduler.restart()  # Its pages were shared, but never written.
+                return
+
+    def _run(self, step: Step) -> dict[AnyJob, Rows]:
+        try:
+            for work in step:
+                job = work.sequence
+                if job.steer and not job.bound:
+                    job.bound = self._contexts.bind(job.steer, job.tokens[: job.boundary + 1])
+            return self.runner.run(step)
+        except Exception as error:
+            raise _StepFailed from error
+
+    def _deliver(self, step: Step, results: dict[AnyJob, Rows]) -> None:
+        for work in step:
+            job = work.sequence
+            try:
+                result = _accept(work, results[job])
+            except Exception as error:
+                self._fail(job, error)
+                continue
+            if result is not None:
+                self._retire(job)
+                settle(job.future, result)
+
+    def _fail(self, job: AnyJob, error: BaseException | None) -> None:
+        self._retire(job)
+        if not isinstance(error, SidegateError):
+            _log.error("A request failed in the engine.", exc_info=error)
+            error = SidegateError(f"The engine could not run this request: {error!r}")
+        settle(job.future, error)
+
+    def _retire(self, job: AnyJob) -> None:
+        self._scheduler.remove(job)
+        with self._changed:
+            self._jobs.discard(job)
+
+
+class _StepFailed(Exception):
+    pass
+
+
+def _accept(work: Work[AnyJob], rows: Rows) -> object:
+    job = work.sequence
+    if not all(map(math.isfinite, rows.logprobs)):
+        raise SidegateError("The model's logits are not finite.", code="non_finite_logits")
+    if isinstance(job, Scoring) and rows.logprobs:
+        return job.accept(work.answer_start, rows.logprobs)
+    if isinstance(job, Generation) and work.stop == len(job.tokens):
+        return job.accept(rows.tokens[-1], rows.logprobs[-1], rows.gates[-1])
+    return None
