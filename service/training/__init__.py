@@ -1,0 +1,1 @@
+"""Trains a gate between two frozen models."""
