@@ -1,0 +1,1 @@
+"""Measurements that `sidegate bench` does not make."""

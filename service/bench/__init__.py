@@ -1,0 +1,1 @@
+"""`sidegate bench`: the server beside a plain transformers loop, in one run."""

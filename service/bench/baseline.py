@@ -1,0 +1,47 @@
+"""The peer: two 4-bit transformers models joined by one cross-attention, one request at a time."""
+
+from typing import Any
+
+import torch
+from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
+
+from service.model import pretrained
+from service.model.gate import CrossAttention, GateConfig
+from service.model.placement import Placement
+from service.model.ragged import Ragged
+
+
+class Baseline:
+    """It keeps transformers' KV cache, and the context's keys and values within a request."""
+
+    def __init__(self, content_model: str, context_model: str):
+        self._device = Placement.choose().device
+        options = pretrained.placed(Placement(self._device, torch.bfloat16, "nf4"))
+        self._content = pretrained.load_weights(AutoModelForCausalLM, content_model, **options)
+        self._context = pretrained.load_weights(AutoModel, context_model, **options)
+        self._tokenizers = [
+            pretrained.load(AutoTokenizer, m) for m in (content_model, context_model)
+        ]
+        config, width = self._content.config, self._context.config.hidden_size
+        shape = GateConfig.single(
+            config.hidden_size, width, config.num_attention_heads, config.num_key_value_heads
+        )
+        self._gate = CrossAttention(shape, width).to(self._device, torch.bfloat16)
+
+    @torch.inference_mode()
+    def generate(self, context: str, content: str, new_tokens: int, temperature: float) -> str:
+        ids, context_ids = (
+            tokenizer(text, return_tensors="pt").input_ids.to(self._device)
+            for tokenizer, text in zip(self._tokenizers, (content, context), strict=True)
+        )
+        memory = self._gate.project_memory(self._context(context_ids).last_hidden_state[0])[None]
+        bias, one_row = memory.new_zeros(1, 1, 1, memory.shape[1]), Ragged([1], self._device)
+        past: Any = None
+        generated = []
+        for _ in range(new_tokens):
+            output = self._content.model(ids, past_key_values=past, use_cache=True)
+            past, state = output.past_key_values, output.last_hidden_state[:, -1]
+            logits = self._content.lm_head(state + self._gate(state, memory, bias, one_row)[0])
+            ids = torch.multinomial((logits / temperature).softmax(dim=1), 1)
+            generated.append(ids.item())
+        return str(self._tokenizers[0].decode(generated))

@@ -1,0 +1,35 @@
+"""A real server in a child process."""
+
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from service.errors import SidegateError
+from service.options import READY
+
+
+@contextmanager
+def running_server(*arguments: str) -> Iterator[tuple[str, subprocess.Popen[str]]]:
+    """Start `sidegate serve` on a free port, and yield its URL once it is ready."""
+    command = [sys.executable, "-m", "service", "serve", "--port", "0", *arguments]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            log = []
+            for line in process.stderr or ():
+                if line.startswith(READY):
+                    break
+                log.append(line)
+            else:
+                raise SidegateError(f"The server did not start. {''.join(log[-1:]).strip()}")
+            # A full pipe would block the server.
+            forward = threading.Thread(target=sys.stderr.writelines, args=[process.stderr])
+            forward.start()
+            try:
+                yield line.removeprefix(READY).strip(), process
+            finally:
+                process.terminate()
+                forward.join()
+        finally:
+            process.kill()

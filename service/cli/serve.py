@@ -1,0 +1,78 @@
+"""`sidegate serve`."""
+
+import ipaddress
+import socket
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+from service.cli import shared
+from service.cli.shared import option
+from service.errors import InvalidInput
+from service.options import READY, EngineOptions
+
+
+def _size(text: str) -> int:
+    from pydantic import ByteSize, TypeAdapter
+
+    return TypeAdapter(ByteSize).validate_python(text)
+
+
+def serve(
+    preset: shared.Preset = "small",
+    content_model: shared.ContentModel = None,
+    context_model: shared.ContextModel = None,
+    gate: shared.GateFolder = None,
+    quantization: shared.QuantizationOption = "auto",
+    host: Annotated[str, option("host", "Anything but loopback needs --api-key.")] = "127.0.0.1",
+    port: Annotated[int, option("port", "0 picks a free one.", min=0, max=65535)] = 8000,
+    store: Annotated[Path, option("store", "Keeps a gate trained at first start.")] = Path(
+        "~/.local/share/sidegate"
+    ),
+    api_key: shared.ApiKey = None,
+    device: shared.Device = None,
+    context_device: shared.ContextDevice = None,
+    max_memory: Annotated[
+        int | None,
+        option("max-memory", "For weights and caches, as in 16GB.", parser=_size, metavar="SIZE"),
+    ] = None,
+    kv_tokens: Annotated[int | None, option("kv-tokens", "The KV cache's size.", min=16)] = None,
+    chunk_tokens: Annotated[int | None, option("chunk-tokens", "Read per step.", min=1)] = None,
+    max_running: Annotated[
+        int, option("max-running", "Sequences in a batch.", min=1)
+    ] = EngineOptions.max_running,
+    max_waiting: Annotated[
+        int, option("max-waiting", "Sequences queued; more get 429.", min=0)
+    ] = EngineOptions.max_waiting,
+) -> None:
+    """Serve /generate and /ablate."""
+    with _listen(host, port, api_key) as listener:
+        from service.api import server
+        from service.cli.startup import start_engine
+
+        placement = quantization, device, context_device
+        models = shared.model_options(preset, content_model, context_model, *placement)
+        limits = EngineOptions(
+            max_running, max_waiting, chunk_tokens, kv_tokens, max_memory=max_memory
+        )
+        url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+        start = partial(start_engine, models, limits, preset, gate, store.expanduser())
+        server.serve(listener, api_key, start, partial(shared.note, f"{READY} {url}"))
+
+
+def _listen(host: str, port: int, api_key: str | None) -> socket.socket:
+    """Bind first, so that a refusal comes before the models load."""
+    try:
+        family, *_, address = socket.getaddrinfo(host or "0.0.0.0", port, type=socket.SOCK_STREAM)[
+            0
+        ]
+        if not (api_key or ipaddress.ip_address(address[0]).is_loopback):
+            raise InvalidInput(
+                f"Other machines could reach {host or 'every address'}, so it needs an API key: "
+                "set --api-key or SIDEGATE_API_KEY."
+            )
+        listener = socket.create_server(address, family=family, backlog=2048)
+    except (OSError, UnicodeError) as error:
+        raise InvalidInput(f"Cannot listen on {host}, port {port}: {error}") from error
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Connections inherit it.
+    return listener

@@ -1,0 +1,74 @@
+"""The options and helpers that several commands share."""
+
+import sys
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+
+from service.errors import InvalidInput
+from service.options import PRESETS, ModelOptions, PresetName, Quantization
+
+
+def option(name: str, description: str, **settings: Any) -> Any:
+    """`--name`, which also reads SIDEGATE_NAME."""
+    variable = f"SIDEGATE_{name.split('/')[0].upper().replace('-', '_')}"
+    return typer.Option(f"--{name}", help=description, envvar=variable, **settings)
+
+
+Preset = Annotated[PresetName, option("preset", "The pair of models.")]
+ContentModel = Annotated[
+    str | None, option("content-model", "A hub id or folder, in place of the preset's.")
+]
+ContextModel = Annotated[
+    str | None, option("context-model", "A hub id or folder, in place of the preset's.")
+]
+QuantizationOption = Annotated[
+    Quantization, option("quantization", "auto is int8 on the CPU and nf4 on a GPU.")
+]
+Device = Annotated[str | None, option("device", "cpu or cuda:N; a GPU if there is one.")]
+ContextDevice = Annotated[
+    str | None, option("context-device", "Another one for the context model.")
+]
+GateFolder = Annotated[Path | None, option("gate", "A gate's folder, in place of the preset's.")]
+Out = Annotated[Path, option("out", "A new folder for the gate.")]
+Json = Annotated[bool, option("json", "Print the result as JSON.")]
+
+Content = Annotated[str, typer.Argument(help="The data or question; - reads standard input.")]
+Context = Annotated[str, option("context", "The instruction.", show_default=False)]
+ContextMode = Annotated[
+    Literal["gate", "prompt"], option("context-mode", "prompt puts the context in the prompt.")
+]
+# SIDEGATE_GATE holds the server's folder, so the name of a gate has a variable of its own.
+GateName = Annotated[
+    str | None, typer.Option("--gate", help="A served gate's name.", envvar="SIDEGATE_GATE_NAME")
+]
+Template = Annotated[bool, option("template/--no-template", "Chat, or raw text.")]
+Url = Annotated[str, option("url", "The server.")]
+ApiKey = Annotated[str | None, option("api-key", "The key that requests must carry.")]
+
+
+def model_options(
+    preset: PresetName,
+    content_model: str | None,
+    context_model: str | None,
+    quantization: Quantization = "auto",
+    device: str | None = None,
+    context_device: str | None = None,
+) -> ModelOptions:
+    content = content_model or PRESETS[preset].content_model
+    context = context_model or PRESETS[preset].context_model
+    return ModelOptions(content, context, quantization, device, context_device)
+
+
+def read_content(argument: str) -> str:
+    if argument != "-":
+        return argument
+    try:
+        return open(sys.stdin.fileno(), encoding="utf-8-sig", closefd=False).read()
+    except UnicodeDecodeError as error:
+        raise InvalidInput(f"Standard input is not UTF-8 text: {error}") from error
+
+
+def note(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
