@@ -1,0 +1,59 @@
+import os
+
+import pytest
+import torch
+from hypothesis import settings
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Read when Triton is imported, which transformers may do.
+
+from benchmarks.random_models import make_tokenizer, save_random_gate
+from service.engine.engine import Engine
+from service.store.gates import load_gate
+from tests.parts import load_pair, save, tiny_model
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def folders(tmp_path_factory):
+    """Two models that differ in width and tokenizer, and a gate of each design."""
+    root = tmp_path_factory.mktemp("tiny")
+    save(tiny_model(), root / "content")
+    save(tiny_model(seed=1, hidden_size=32), root / "context", make_tokenizer(400))
+    pair = load_pair(root / "content", root / "context")
+    for design in ("deep", "single"):
+        save_random_gate(pair, design, root / design)
+    return root
+
+
+@pytest.fixture(scope="session")
+def models(folders):
+    return load_pair(folders / "content", folders / "context")
+
+
+@pytest.fixture(scope="session")
+def model_arguments(folders):
+    return [f"--content-model={folders / 'content'}", f"--context-model={folders / 'context'}"]
+
+
+@pytest.fixture
+def start(folders, models):
+    """Starts engines with both gates, `deep` being the active one."""
+    engines = []
+
+    def start(options=None, pair=models):
+        engines.append(Engine(pair, options))
+        for design in ("single", "deep"):
+            engines[-1].activate(load_gate(folders / design))
+        return engines[-1]
+
+    yield start
+    for engine in engines:
+        engine.loop.close()
+
+
+@pytest.fixture
+def engine(start):
+    return start()

@@ -1,0 +1,128 @@
+"""Tiny random models, and ways to look inside an engine."""
+
+import json
+import subprocess
+import sys
+import time
+from unittest.mock import patch
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from benchmarks.random_models import make_tokenizer
+from service.engine.jobs import Scoring, Steer
+from service.model.gate import Gate
+from service.model.pair import ModelPair
+from service.options import ModelOptions
+from service.schemas import AblateRequest, GenerateRequest
+from service.store.gates import Checkpoint
+from service.store.manifest import Fit, Manifest
+
+RECORD = "name: Ines, city: Porto, job: florist, hobby: rowing, drink: cocoa"
+
+
+def tiny_model(kind="llama", seed=0, **overrides):
+    settings = {
+        "vocab_size": 512,
+        "hidden_size": 64,
+        "intermediate_size": 96,
+        "num_hidden_layers": 4,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 512,
+        "bos_token_id": None,
+        "eos_token_id": 2,
+    }
+    torch.manual_seed(seed)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **settings | overrides))
+    for (
+        name,
+        parameter,
+    ) in model.named_parameters():  # Zero biases and unit gains would hide faults.
+        torch.nn.init.normal_(parameter, mean=float("norm" in name), std=0.15)
+    return model.eval().requires_grad_(False)
+
+
+def save(model, folder, tokenizer=None):
+    model.save_pretrained(folder)
+    (tokenizer or make_tokenizer(500)).save_pretrained(folder)
+    return str(folder)
+
+
+def load_pair(content, context, quantization="none"):
+    return ModelPair.load(ModelOptions(str(content), str(context), quantization, "cpu"))
+
+
+def fresh_gate(models, design):
+    gate = Gate(models.gate_config(design)).eval().requires_grad_(False)
+    manifest = Manifest(
+        gate=gate.config,
+        fit=Fit.of(models),
+        max_context_tokens=256,
+        modes=("chat", "raw"),
+        weights_sha256=f"fresh {design}",
+    )
+    return Checkpoint("fresh", gate, manifest)
+
+
+def logits_of(engine, tokens, checkpoint=None, context="Return the job.", prompt_length=1):
+    """The serving path's logits at each answer position of `tokens`."""
+    runner, seen = engine.loop.runner, []
+    forward = runner.forward
+
+    def spy(batch):
+        outputs = forward(batch)
+        seen.append(outputs[0])
+        return outputs
+
+    steer = checkpoint and Steer(checkpoint, context, 1)
+    job = Scoring(tokens[:prompt_length], steer, [*tokens[prompt_length:], 0])
+    with patch.object(runner, "forward", spy):
+        engine.loop.submit([job])
+        job.future.result(60)
+    return torch.cat(seen)
+
+
+def request(content=RECORD, context="Return the job.", **options):
+    usual = {"max_new_tokens": 12, "temperature": 0, "ignore_eos": True, "logprobs": True}
+    return GenerateRequest(content=content, context=context, **usual | options)
+
+
+def generate(engine, *arguments, **options):
+    return engine.generate(request(*arguments, **options)).result(60)
+
+
+def generate_together(engine, requests):
+    """Submit all before the engine may take any, so that they share their steps."""
+    with engine.loop._changed:
+        futures = [engine.generate(one) for one in requests]
+    return [future.exception(60) or future.result() for future in futures]
+
+
+def ablate(engine, content=RECORD, context="Return the job.", **options):
+    return engine.ablate([AblateRequest(content=content, context=context, **options)]).result(60)[0]
+
+
+def assert_same_answer(a, b, tolerance=1e-4):
+    assert [token.id for token in a.tokens] == [token.id for token in b.tokens]
+    torch.testing.assert_close(
+        [t.logprob for t in a.tokens], [t.logprob for t in b.tokens], atol=tolerance, rtol=0
+    )
+
+
+def wait_until(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.01)
+
+
+def sidegate(*arguments, **options):
+    command = [sys.executable, "-m", "service", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
+
+
+def events(response):
+    assert response.headers["content-type"].startswith("text/event-stream")
+    blocks = [block.split("\n") for block in response.text.split("\n\n") if block]
+    return [(name[len("event: ") :], json.loads(data[len("data: ") :])) for name, data in blocks]

@@ -1,0 +1,72 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
+from service.engine.pages import PAGE_SIZE, PagePool
+from service.engine.scheduler import Scheduler, Sequence
+
+prompts = st.builds(
+    lambda family, length: [family] * length, st.integers(0, 2), st.integers(1, 5 * PAGE_SIZE)
+)
+
+
+@given(
+    st.lists(st.tuples(prompts, st.integers(1, 40)), min_size=1, max_size=8),
+    st.integers(8, 20),
+    st.integers(1, 5),
+    st.integers(1, 50),
+)
+def test_every_sequence_finishes_on_its_own_keys_and_returns_its_pages(jobs, pages, running, chunk):
+    scheduler = Scheduler(PagePool(pages), running, chunk)
+    lengths = {Sequence(prompt): len(prompt) + new for prompt, new in jobs}
+    scheduler.waiting += lengths
+    slots = {}
+
+    def slot(sequence, position):
+        return sequence.pages[position // PAGE_SIZE], position % PAGE_SIZE
+
+    def key(sequence, position):
+        """What a position's KV depends on: from the boundary on, that includes the request."""
+        return sequence.tokens[0], position, sequence if position >= sequence.boundary else None
+
+    while scheduler.waiting or scheduler.running:
+        step = scheduler.schedule()
+        assert 0 < len(step) <= running
+        assert sum(work.stop - work.start for work in step if work.stop - work.start > 1) <= chunk
+        for work in step:
+            for position in range(work.start, work.stop):
+                slots[slot(work.sequence, position)] = key(work.sequence, position)
+        for work in step:
+            sequence = work.sequence
+            assert all(slots[slot(sequence, p)] == key(sequence, p) for p in range(work.stop))
+            if work.stop == len(sequence.tokens):
+                sequence.tokens.append(9)
+            if len(sequence.tokens) == lengths[sequence]:
+                scheduler.remove(sequence)
+    assert all(len(sequence.tokens) == length for sequence, length in lengths.items())
+    assert scheduler.pool.available == pages
+
+
+def test_a_long_prompt_does_not_stall_decoding():
+    scheduler = Scheduler(PagePool(100), 8, 32)
+    decoding, long = Sequence([1]), Sequence([2] * 500)
+    scheduler.waiting += [long, decoding]
+    while decoding not in scheduler.running:
+        scheduler.schedule()
+    scheduler.remove(long)
+    scheduler.waiting.append(Sequence([3] * 500))
+    for _ in range(5):
+        decoding.tokens.append(1)
+        assert [work.stop - work.start for work in scheduler.schedule()] == [1, 32]
+
+
+def test_the_least_recently_used_prefix_is_evicted_tail_first():
+    pool = PagePool(4)
+    for keys in ([b"a1", b"a2"], [b"b1", b"b2"]):
+        pages, _ = pool.acquire(2, keys)
+        for page, key in zip(pages, keys, strict=True):
+            pool.publish(page, key)
+        pool.release(pages)
+    pool.release(pool.acquire(1)[0])
+    assert pool.acquire(2, [b"b1", b"b2"])[1] == 2
+    assert pool.acquire(2, [b"a1", b"a2"])[1] == 1
+    assert pool.acquire(1) is None
