@@ -1,6 +1,7 @@
 """The options and helpers that several commands share."""
 
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -32,6 +33,7 @@ ContextDevice = Annotated[
 ]
 GateFolder = Annotated[Path | None, option("gate", "A gate's folder, in place of the preset's.")]
 Out = Annotated[Path, option("out", "A new folder for the gate.")]
+MapFile = Annotated[Path | None, option("map", "g from `sidegate fit`; else it is fitted.")]
 Json = Annotated[bool, option("json", "Print the result as JSON.")]
 
 Content = Annotated[str, typer.Argument(help="The data or question; - reads standard input.")]
@@ -46,6 +48,8 @@ GateName = Annotated[
 Template = Annotated[bool, option("template/--no-template", "Chat, or raw text.")]
 Url = Annotated[str, option("url", "The server.")]
 ApiKey = Annotated[str | None, option("api-key", "The key that requests must carry.")]
+AdminKey = Annotated[str | None, option("admin-key", "For /checkpoints; else the store has one.")]
+StoreFolder = Annotated[Path, option("store", "The checkpoint store's folder.")]
 
 
 def model_options(
@@ -72,3 +76,10 @@ def read_content(argument: str) -> str:
 
 def note(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
+
+
+def progress(items: Iterable[Any], description: str, total: int) -> Any:
+    from tqdm import tqdm
+
+    seconds = 0.1 if sys.stderr.isatty() else 30  # A log gets a line now and then.
+    return tqdm(items, description, total, mininterval=seconds, maxinterval=30)

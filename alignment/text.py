@@ -1,0 +1,15 @@
+"""Reads a user's text file."""
+
+from pathlib import Path
+
+from alignment.errors import AlignmentError
+
+
+def read_text(path: Path) -> str:
+    try:
+        text = path.read_text(encoding="utf-8-sig").strip()
+    except UnicodeDecodeError as error:
+        raise AlignmentError(f"{path} is not UTF-8 text ({error}); save it as UTF-8.") from error
+    if not text:
+        raise AlignmentError(f"{path} is empty.")
+    return text
