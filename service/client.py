@@ -2,28 +2,27 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import httpx
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from service.errors import InvalidInput, SidegateError, Unavailable
 from service.options import DEFAULT_URL
 from service.schemas import Ablation, Done, ErrorBody, Info, Token
 
+Result = TypeVar("Result", bound=BaseModel)
 
-class Client:
-    """Keyword options are the request's fields. Every failure is a `SidegateError`."""
+
+class Connection:
+    """Every failure is a `SidegateError`."""
 
     def __init__(self, url: str = DEFAULT_URL, api_key: str | None = None):
-        headers = {"Authorization": f"Bearer {api_key}".encode()} if api_key else {}
+        headers = [(b"Authorization", f"Bearer {api_key}".encode())] if api_key else []
         self._url = url
         try:
-            self._http = httpx.Client(
-                base_url=url,
-                headers=[(name.encode(), value) for name, value in headers.items()],
-                timeout=httpx.Timeout(None, connect=10),
-            )
+            timeout = httpx.Timeout(None, connect=10)
+            self._http = httpx.Client(base_url=url, headers=headers, timeout=timeout)
         except httpx.InvalidURL as error:
             raise InvalidInput(f"{url} is not a URL: {error}") from error
 
@@ -33,37 +32,14 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self._http.close()
 
-    def generate(self, content: str, context: str = "", **options: Any) -> Done:
-        body = {"content": content, "context": context, **options, "stream": False}
-        with self._call("POST", "/generate", body) as response:
-            return Done.model_validate_json(response.read())
-
-    def stream(self, content: str, context: str = "", **options: Any) -> Iterator[Token | Done]:
-        """Each token, then the `Done`. A stream that is cut short raises."""
-        body = {"content": content, "context": context, **options, "stream": True}
-        with self._call("POST", "/generate", body) as response:
-            for event, data in _events(response):
-                if event == "error":
-                    raise _failure(data, 500)
-                if event == "done":
-                    yield Done.model_validate_json(data)
-                    return
-                yield Token.model_validate_json(data)
-        raise Unavailable("The server closed the stream before the answer was complete.")
-
-    def ablate(self, content: str, context: str = "", **options: Any) -> Ablation:
-        body = {"content": content, "context": context, **options}
-        with self._call("POST", "/ablate", body) as response:
-            return Ablation.model_validate_json(response.read())
-
-    def info(self) -> Info:
-        with self._call("GET", "/info", None) as response:
-            return Info.model_validate_json(response.read())
+    def _fetch(self, result: type[Result], method: str, path: str, **request: Any) -> Result:
+        with self._call(method, path, **request) as response:
+            return result.model_validate_json(response.read())
 
     @contextmanager
-    def _call(self, method: str, path: str, body: object) -> Iterator[httpx.Response]:
+    def _call(self, method: str, path: str, **request: Any) -> Iterator[httpx.Response]:
         try:
-            with self._http.stream(method, path, json=body) as response:
+            with self._http.stream(method, path, **request) as response:
                 if not response.is_success:
                     raise _failure(response.read(), response.status_code)
                 yield response
@@ -74,6 +50,36 @@ class Client:
             raise Unavailable(f"{self._url} does not answer like a Sidegate server.") from error
         except ValueError as error:
             raise InvalidInput(f"The request cannot be written as JSON: {error}") from error
+
+
+class Client(Connection):
+    """Keyword options are the request's fields."""
+
+    def generate(self, content: str, context: str = "", **options: Any) -> Done:
+        body = {"content": content, "context": context, **options, "stream": False}
+        return self._fetch(Done, "POST", "/generate", json=body)
+
+    def stream(self, content: str, context: str = "", **options: Any) -> Iterator[Token | Done]:
+        """Each token, then the `Done`. A stream that is cut short raises."""
+        body, done = {"content": content, "context": context, **options, "stream": True}, None
+        with self._call("POST", "/generate", json=body) as response:
+            for event, data in _events(response):
+                if event == "error":
+                    raise _failure(data, 500)
+                if event == "done":
+                    done = Done.model_validate_json(data)
+                else:
+                    yield Token.model_validate_json(data)
+        if done is None:
+            raise Unavailable("The server closed the stream before the answer was complete.")
+        yield done
+
+    def ablate(self, content: str, context: str = "", **options: Any) -> Ablation:
+        body = {"content": content, "context": context, **options}
+        return self._fetch(Ablation, "POST", "/ablate", json=body)
+
+    def info(self) -> Info:
+        return self._fetch(Info, "GET", "/info")
 
 
 def _events(response: httpx.Response) -> Iterator[tuple[str, bytes]]:

@@ -9,6 +9,7 @@ Quantization = Literal["auto", "int8", "nf4", "none"]
 Design = Literal["deep", "single"]
 
 DEFAULT_URL = "http://127.0.0.1:8000"
+DEFAULT_STORE = Path("~/.local/share/sidegate")
 READY = "Ready at"
 """`sidegate serve` prints this and its URL once it takes requests."""
 

@@ -1,3 +1,4 @@
+import json
 import os
 
 import pytest
@@ -10,10 +11,15 @@ if not torch.cuda.is_available():
 from benchmarks.random_models import make_tokenizer, save_random_gate
 from service.engine.engine import Engine
 from service.store.gates import load_gate
-from tests.parts import load_pair, save, tiny_model
+from tests.parts import ROWS, load_pair, save, sidegate, tiny_model
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _scratch_store(tmp_path_factory):
+    os.environ["SIDEGATE_STORE"] = str(tmp_path_factory.mktemp("store"))
 
 
 @pytest.fixture(scope="session")
@@ -57,3 +63,16 @@ def start(folders, models):
 @pytest.fixture
 def engine(start):
     return start()
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory, model_arguments):
+    """A gate that `sidegate train` has taught to say one of `WORDS`."""
+    root = tmp_path_factory.mktemp("trained")
+    (root / "data.csv").write_text("context,content,target\n" + "\n".join(map(",".join, ROWS)))
+    done = sidegate(
+        "train", root / "data.csv", "--out", root / "gate", "--steps=80", "--json", *model_arguments
+    )
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout) == json.loads((root / "gate" / "manifest.json").read_text())
+    return root / "gate"

@@ -10,6 +10,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.random_models import make_tokenizer
+from service.engine import canary
 from service.engine.jobs import Scoring, Steer
 from service.model.gate import Gate
 from service.model.pair import ModelPair
@@ -19,6 +20,8 @@ from service.store.gates import Checkpoint
 from service.store.manifest import Fit, Manifest
 
 RECORD = "name: Ines, city: Porto, job: florist, hobby: rowing, drink: cocoa"
+WORDS = ("red", "green", "blue")
+ROWS = [(f"Say {word}.", f"item {index}", word) for word in WORDS for index in range(8)]
 
 
 def tiny_model(kind="llama", seed=0, **overrides):
@@ -65,9 +68,25 @@ def fresh_gate(models, design):
     return Checkpoint("fresh", gate, manifest)
 
 
-def logits_of(engine, tokens, checkpoint=None, context="Return the job.", prompt_length=1):
+def runner_of(engine):
+    return engine.loop.runner(engine.deployment.models.content)
+
+
+def install(engine, checkpoint):
+    canary.check(engine, engine.deployment.models, checkpoint)
+    engine.activate(checkpoint)
+
+
+def scoring(engine, prompt, steer, answer):
+    job = Scoring(engine.deployment.models.content, prompt, steer, answer)
+    engine.loop.submit([job])
+    job.future.result(60)
+    return job
+
+
+def logits_of(engine, tokens, checkpoint=None, context="Return the job."):
     """The serving path's logits at each answer position of `tokens`."""
-    runner, seen = engine.loop.runner, []
+    runner, seen = runner_of(engine), []
     forward = runner.forward
 
     def spy(batch):
@@ -76,10 +95,8 @@ def logits_of(engine, tokens, checkpoint=None, context="Return the job.", prompt
         return outputs
 
     steer = checkpoint and Steer(checkpoint, context, 1)
-    job = Scoring(tokens[:prompt_length], steer, [*tokens[prompt_length:], 0])
     with patch.object(runner, "forward", spy):
-        engine.loop.submit([job])
-        job.future.result(60)
+        scoring(engine, tokens[:1], steer, [*tokens[1:], 0])
     return torch.cat(seen)
 
 

@@ -65,7 +65,7 @@ def test_a_conversation_gives_one_example_per_assistant_turn(tmp_path):
         ("a.jsonl", '{"context": "a", "content": 1, "target": "c"}', "content must be text"),
         ("a.jsonl", r'{"context": "a", "content": "\ud800", "target": "c"}', "surrogate"),
         ("a.jsonl", '{"context": "a", "instruction": "b", "target": "c"}', "two fields"),
-        ("a.jsonl", "[]\n" * 15, "5 more"),
+        ("a.jsonl", "1\n" * 15, "5 more"),
         ("a.jsonl", "\n", "no examples"),
         ("a.csv", "a,b,c\n1,2,3\n", "no header"),
         ("a.csv", CSV + "a,b, with a comma,c\n", "line 5: 4 cells under 3"),

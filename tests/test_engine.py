@@ -8,7 +8,7 @@ import torch
 
 from benchmarks.random_models import save_random_gate
 from service.engine.engine import Engine
-from service.engine.jobs import Scoring, Steer
+from service.engine.jobs import Steer
 from service.errors import GateMismatch, InvalidInput, Overloaded, TooLong, Unavailable
 from service.options import EngineOptions
 from service.schemas import AblateRequest
@@ -24,7 +24,9 @@ from tests.parts import (
     generate_together,
     load_pair,
     request,
+    runner_of,
     save,
+    scoring,
     tiny_model,
     wait_until,
 )
@@ -59,18 +61,12 @@ def test_kv_from_answer_positions_is_never_a_cached_prefix(start, models):
     """One prompt ends on a page boundary, and the other continues through its steered answer."""
     warm, prompt = start(), list(range(10, 42))
     answer = list(range(100, 140))
-    steer = Steer(warm._gates["deep"], "Use JSON.", 3)
+    steer = Steer(warm.deployment.find_gate("deep"), "Use JSON.", 3)
 
-    def run(engine, job):
-        engine.loop.submit([job])
-        return job.future.result(), job.cached
-
-    run(warm, Scoring(prompt, steer, answer))
-    logprobs, cached = run(warm, Scoring(prompt + answer, None, [5, 6]))
-    assert cached == 16
-    assert logprobs == pytest.approx(
-        run(start(), Scoring(prompt + answer, None, [5, 6]))[0], abs=1e-4
-    )
+    scoring(warm, prompt, steer, answer)
+    after, alone = (scoring(engine, prompt + answer, None, [5, 6]) for engine in (warm, start()))
+    assert after.cached == 16
+    assert after.future.result() == pytest.approx(alone.future.result(), abs=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -95,17 +91,18 @@ def test_batched_equals_alone(options, start, monkeypatch):
 def three_paths(engine, design, context="Return the job.", **options):
     """An answer's log-probabilities from generation, ablation and training."""
     done = generate(engine, context=context, gate=design, **options)
-    answer, prompt = [t.id for t in done.tokens], engine.models.content.prompts.prompt(RECORD)
-    checkpoint = engine._gates[design]
-    job = Scoring(prompt, Steer(checkpoint, context, 1), answer)
-    engine.loop.submit([job])
+    answer, prompt = (
+        [t.id for t in done.tokens],
+        engine.deployment.models.content.prompts.prompt(RECORD),
+    )
+    checkpoint = engine.deployment.find_gate(design)
+    scored = scoring(engine, prompt, Steer(checkpoint, context, 1), answer).future.result()
     example, neighbour = Example(context, RECORD, ""), Example("Say more. " * 5, RECORD, "")
     groups = [
         Group(prompt, [neighbour, example], [[7, 8, 9], answer], 9),
         Group(prompt[:9], [neighbour], [[7] * 30], 9),
     ]
-    frozen = FrozenStates(engine.models, checkpoint.gate.config, 0)
-    scored = job.future.result()
+    frozen = FrozenStates(engine.deployment.models, checkpoint.gate.config, 0)
     trained = score(frozen, checkpoint.gate, groups)[example].logprobs
     return torch.tensor([[t.logprob for t in done.tokens], scored, trained])
 
@@ -138,15 +135,15 @@ def test_an_ablation_reports_the_three_losses(engine, models):
 
 
 def test_an_ablation_reads_its_prompt_once(engine, monkeypatch):
-    rows, run = [], engine.loop.runner.run
+    rows, run = [], runner_of(engine).run
     monkeypatch.setattr(
-        engine.loop.runner,
+        runner_of(engine),
         "run",
         lambda step: rows.extend(w.stop - w.start for w in step) or run(step),
     )
     items = [AblateRequest(content=RECORD * 6, context=f"Rule {i}.", target="a") for i in range(4)]
     engine.ablate(items).result()
-    prompt = len(engine.models.content.prompts.prompt(RECORD * 6))
+    prompt = len(engine.deployment.models.content.prompts.prompt(RECORD * 6))
     assert sum(rows) <= prompt + 6 * (16 + 2)  # Four contexts, one bare pass and one decoy.
 
 
@@ -199,14 +196,14 @@ def test_the_context_cache_is_bounded(start):
 
 def test_a_fault_in_a_step_fails_only_its_own_request(start, monkeypatch):
     engine, alone = start(), start()
-    run = engine.loop.runner.run
+    run = runner_of(engine).run
 
     def faulty(step):
         if any(work.sequence.request.seed == 13 for work in step):
             raise MemoryError("no room")
         return run(step)
 
-    monkeypatch.setattr(engine.loop.runner, "run", faulty)
+    monkeypatch.setattr(runner_of(engine), "run", faulty)
     # The failing request is first to claim the prompt's pages, which the others then share.
     failed, *others = generate_together(engine, [request(seed=13), *MIXED])
     assert "no room" in str(failed)
@@ -247,7 +244,7 @@ def test_limits_are_refused_by_name(start, models):
         generate(engine, context="q" * 300)
     with pytest.raises(Overloaded):
         generate_together(engine, [request()] * 3)
-    deep = engine._gates["deep"]
+    deep = engine.deployment.find_gate("deep")
     engine.activate(replace(deep, manifest=deep.manifest.model_copy(update={"modes": ("chat",)})))
     with pytest.raises(GateMismatch, match="chat mode, not raw"):
         generate(engine, template=False)

@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from service.engine.graphs import Graphs
 from service.model.pair import ModelPair
 from service.options import EngineOptions, ModelOptions
-from tests.parts import assert_same_answer, generate_together
+from tests.parts import assert_same_answer, generate_together, runner_of
 from tests.test_engine import MIXED
 
 
@@ -32,7 +32,7 @@ def test_padded_steps_on_captured_buffers_equal_plain_ones(start):
         captures.append(step)
         return replay
 
-    graphed.loop.runner.graphs = Graphs(graphed.loop.runner.forward, capture)
+    runner_of(graphed).graphs = Graphs(capture)
     for requests in (MIXED, MIXED[::-1], MIXED[:3]):
         results = (generate_together(engine, requests) for engine in (graphed, plain))
         for done, expected in zip(*results, strict=True):
@@ -47,7 +47,7 @@ def test_cuda_graphs_equal_eager_steps(quantization, start, folders):
         ModelOptions(str(folders / "content"), str(folders / "context"), quantization)
     )
     graphed, eager = (start(EngineOptions(kv_tokens=4096), pair) for _ in range(2))
-    eager.loop.runner.graphs = Graphs(eager.loop.runner.forward, lambda step: step)
+    runner_of(eager).graphs = Graphs(lambda step: step)
     for done, expected in zip(
         *(generate_together(e, MIXED) for e in (graphed, eager)), strict=True
     ):

@@ -18,7 +18,7 @@ from tests.parts import events, load_pair, save, sidegate, tiny_model, wait_unti
 
 # Given a script's first byte as raw text, the model writes the rest, a byte a token, and then EOS.
 SCRIPTS = ["1🙂日".encode(), b"2abcdef", b"3g\xffh", b"4\n \tk", b"5m!", "6\u2028".encode()]
-POISON = "!"  # Its embedding is NaN.
+POISON = "!"  # Its embedding overflows in the first layer, and the logits become NaN.
 ENDLESS = {"content": "1", "template": False, "ignore_eos": True, "max_new_tokens": 30_000}
 
 
@@ -34,7 +34,8 @@ def arguments(tmp_path_factory, folders):
     for script in SCRIPTS:
         for current, following in pairwise([*(token[byte] for byte in script), 2]):
             model.lm_head.weight[following] += 3 * embedding[current]
-    embedding[token[ord(POISON)]] = float("nan")
+    embedding[:, 0], embedding[token[ord(POISON)], 0] = 0, 100
+    model.model.layers[0].input_layernorm.weight[0] = 1e38
     content = save(model, root / "content")
     save_random_gate(load_pair(content, folders / "context"), "deep", root / "steer")
     names = {"content-model": content, "context-model": folders / "context", "gate": root / "steer"}
@@ -221,7 +222,7 @@ def test_the_client_and_the_commands(url):
     assert [token["text"] for token in json.loads(done.stdout)["tokens"]] == ["b", ""]
     done = sidegate("generate", "a", "--gate=x", "--url", url)
     assert done.returncode == 1
-    assert done.stderr == "sidegate: There is no gate named 'x'; this server has: steer.\n"
+    assert done.stderr == "sidegate: There is no gate named 'x'; the active one is steer.\n"
 
 
 def test_a_key_guards_the_work_and_sigterm_lets_streams_finish(arguments):

@@ -1,6 +1,7 @@
 """Stored gates, and what stops a server from starting."""
 
 import json
+import os
 import shutil
 import socket
 import subprocess
@@ -9,13 +10,12 @@ import sys
 import pytest
 
 from benchmarks.random_models import CHAT_TEMPLATE, make_tokenizer
-from service.cli.startup import start_engine
-from service.engine.canary import install
+from service.cli.startup import start_service
 from service.engine.engine import Engine
 from service.errors import GateMismatch, InvalidInput
 from service.options import PRESETS, EngineOptions, ModelOptions, Preset
 from service.store.gates import load_gate, save_gate
-from tests.parts import fresh_gate, generate, load_pair, save, sidegate, tiny_model
+from tests.parts import fresh_gate, generate, install, load_pair, save, sidegate, tiny_model
 
 
 def edit_manifest(folder, **changes):
@@ -69,7 +69,7 @@ def test_an_untrained_gate_is_never_served(models):
 
 def test_other_models_start_without_the_presets_gate(folders, tmp_path):
     options = ModelOptions(str(folders / "content"), str(folders / "context"))
-    engine = start_engine(options, EngineOptions(), "small", None, tmp_path)
+    engine = start_service(options, EngineOptions(), "small", None, tmp_path).engine
     with engine, pytest.raises(GateMismatch, match="sidegate train"):
         generate(engine)
 
@@ -79,13 +79,15 @@ def test_a_preset_without_a_gate_trains_one_once(folders, tmp_path, monkeypatch)
     monkeypatch.setitem(PRESETS, "code", Preset(*names, None))
     for steps in (2, None):  # A second training would fail on None.
         monkeypatch.setattr("service.training.run.RECIPE_STEPS", steps)
-        with start_engine(ModelOptions(*names), EngineOptions(), "code", None, tmp_path) as engine:
+        with start_service(
+            ModelOptions(*names), EngineOptions(), "code", None, tmp_path
+        ).engine as engine:
             assert generate(engine).checkpoints.gate == "code"
 
 
 def assert_fails_plainly(done, cause):
     assert done.returncode == 1
-    assert cause in done.stderr.splitlines()[-1]
+    assert cause in done.stderr.partition("sidegate: ")[2]
     assert "Traceback" not in done.stderr
 
 
@@ -97,7 +99,9 @@ def test_only_loopback_is_served_without_a_key(host):
 def test_a_port_in_use_is_named():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
-        assert_fails_plainly(sidegate("serve", env={"SIDEGATE_PORT": str(port)}), f"port {port}")
+        assert_fails_plainly(
+            sidegate("serve", env=os.environ | {"SIDEGATE_PORT": str(port)}), f"port {port}"
+        )
 
 
 def test_a_gate_that_does_not_fit_stops_the_start(folders):

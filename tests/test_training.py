@@ -1,11 +1,9 @@
-import json
 import random
 from collections import Counter
 from itertools import islice
 
 import pytest
 
-from service.engine.canary import install
 from service.engine.engine import Engine
 from service.errors import GateMismatch, InvalidInput
 from service.model.gate import Gate
@@ -16,22 +14,16 @@ from service.training.recipe.lexicon import Lexicon
 from service.training.recipe.tasks import FAMILIES
 from service.training.run import recipe_tasks
 from service.training.trainer import fit
-from tests.parts import ablate, generate, load_pair, save, sidegate, tiny_model
-
-WORDS = ("red", "green", "blue")
-ROWS = [(f"Say {word}.", f"item {index}", word) for word in WORDS for index in range(8)]
-
-
-@pytest.fixture(scope="module")
-def trained(tmp_path_factory, model_arguments):
-    root = tmp_path_factory.mktemp("trained")
-    (root / "data.csv").write_text("context,content,target\n" + "\n".join(map(",".join, ROWS)))
-    done = sidegate(
-        "train", root / "data.csv", "--out", root / "gate", "--steps=80", "--json", *model_arguments
-    )
-    assert done.returncode == 0, done.stderr
-    assert json.loads(done.stdout) == json.loads((root / "gate" / "manifest.json").read_text())
-    return root / "gate"
+from tests.parts import (
+    ROWS,
+    WORDS,
+    ablate,
+    generate,
+    install,
+    load_pair,
+    save,
+    tiny_model,
+)
 
 
 def test_a_gate_trained_by_the_command_follows_its_contexts(trained, folders):

@@ -7,24 +7,28 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.security import HTTPBearer
 from starlette.exceptions import HTTPException
 
+from service.api import checkpoints, routes
 from service.api.failures import handle
-from service.api.guard import Guard
-from service.api.routes import State, router
+from service.api.guard import Guard, Keys
+from service.api.state import State
 from service.errors import SidegateError
+from service.schemas import ErrorBody
 
 
-def create_app(state: State, api_key: str | None = None) -> FastAPI:
+def create_app(state: State, keys: Keys) -> FastAPI:
     app = FastAPI(
         title="Sidegate",
         summary="Steer a frozen language model from a second stream.",
         version=version("sidegate"),
         redoc_url=None,
+        responses={"4XX": {"model": ErrorBody}, "5XX": {"model": ErrorBody}},
     )
     app.state.service = state
-    # `Guard` checks the key. The dependency only gives /docs its Authorize button.
-    documented = [Depends(HTTPBearer(auto_error=False))] if api_key else []
-    app.include_router(router, dependencies=documented)
-    app.add_middleware(Guard, api_key=api_key)
+    # `Guard` checks the keys. The dependency only gives /docs its Authorize button.
+    bearer = [Depends(HTTPBearer(auto_error=False))]
+    app.include_router(routes.router, dependencies=bearer if keys.api else [])
+    app.include_router(checkpoints.router, dependencies=bearer)
+    app.add_middleware(Guard, keys=keys)
     for kind in (SidegateError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, handle)
     return app

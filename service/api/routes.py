@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future
-from dataclasses import dataclass
 from typing import Annotated, Any, TypeVar
 
 from fastapi import APIRouter, Body, Depends, Request, Response
@@ -13,6 +12,8 @@ from pydantic import BaseModel, Discriminator, Tag
 
 from service.api import examples
 from service.api.failures import SHAPES, error_json
+from service.api.state import ready_activator, working_engine
+from service.engine.activator import Activator
 from service.engine.engine import Engine
 from service.errors import SidegateError, Unavailable
 from service.schemas import (
@@ -21,34 +22,17 @@ from service.schemas import (
     Ablation,
     Ablations,
     Done,
-    ErrorBody,
     GenerateRequest,
     Info,
     Token,
 )
 
 T = TypeVar("T")
-router = APIRouter(responses={"4XX": {"model": ErrorBody}, "5XX": {"model": ErrorBody}})
-
-
-@dataclass
-class State:
-    engine: Engine | None = None
-    """None until the models are loaded."""
-    draining: bool = False
+router = APIRouter()
 
 
 class Status(BaseModel):
     status: str
-
-
-async def _engine(request: Request) -> Engine:
-    state: State = request.app.state.service
-    if state.engine is None:
-        raise Unavailable("The models are still loading; /ready answers 200 once they have.")
-    if state.draining or not state.engine.loop.alive:
-        raise Unavailable("The server is stopping.")
-    return state.engine
 
 
 class _Owner:
@@ -84,14 +68,15 @@ async def _owner(request: Request) -> AsyncIterator[_Owner]:
             item.cancel()
 
 
-ReadyEngine = Annotated[Engine, Depends(_engine)]
+Ready = Annotated[Activator, Depends(ready_activator)]
+WorkingEngine = Annotated[Engine, Depends(working_engine)]
 Owner = Annotated[_Owner, Depends(_owner)]
 
 
 @router.post("/generate", response_model=Done, responses={200: examples.GENERATE_RESPONSE})
 async def generate(
     body: Annotated[GenerateRequest, Body(openapi_examples=examples.GENERATE)],
-    engine: ReadyEngine,
+    engine: WorkingEngine,
     owner: Owner,
 ) -> Done | Response:
     """Generate an answer. The stream is `token` events, then exactly one `done` or `error`."""
@@ -129,7 +114,7 @@ async def ablate(
         Annotated[AblateRequest, Tag(SHAPES[0])] | Annotated[AblateBatch, Tag(SHAPES[1])],
         Body(discriminator=Discriminator(_shape), openapi_examples=examples.ABLATE),
     ],
-    engine: ReadyEngine,
+    engine: WorkingEngine,
     owner: Owner,
 ) -> Ablation | Ablations:
     """Measure what the context contributes: the loss with it, without it, and with a decoy."""
@@ -141,19 +126,19 @@ async def ablate(
 @router.get("/health")
 async def health(request: Request) -> Status:
     """The process lives."""
-    engine = request.app.state.service.engine
-    if engine and not engine.loop.alive:
+    service = request.app.state.service.activator
+    if service and not service.engine.alive:
         raise Unavailable("The engine has stopped; restart the server.")
     return Status(status="ok")
 
 
 @router.get("/ready")
-async def ready(_: ReadyEngine) -> Status:
+async def ready(_: Ready) -> Status:
     """The models are loaded, and the server is not draining."""
     return Status(status="ready")
 
 
 @router.get("/info")
-async def info(engine: ReadyEngine) -> Info:
+async def info(service: Ready) -> Info:
     """The models, the gates, the limits and the current load."""
-    return engine.info()
+    return service.engine.info()

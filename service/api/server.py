@@ -1,7 +1,7 @@
 """Runs the app on uvicorn while the models load."""
 
 import asyncio
-import contextlib
+import signal
 import socket
 import threading
 from collections.abc import Callable
@@ -10,15 +10,16 @@ from types import FrameType
 import uvicorn
 
 from service.api.app import create_app
-from service.api.routes import State
-from service.engine.engine import Engine
+from service.api.guard import Keys
+from service.api.state import State
+from service.engine.activator import Activator
 
 _DRAIN_SECONDS = 30
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, state: State, api_key: str | None):
-        app = create_app(state, api_key)
+    def __init__(self, state: State, keys: Keys):
+        app = create_app(state, keys)
         super().__init__(
             uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=_DRAIN_SECONDS)
         )
@@ -31,28 +32,27 @@ class _Server(uvicorn.Server):
 
 def serve(
     listener: socket.socket,
-    api_key: str | None,
-    start_engine: Callable[[], Engine],
+    keys: Keys,
+    start: Callable[[], Activator],
     on_ready: Callable[[], None],
 ) -> None:
-    """Serve until a signal, then let running requests finish. Raises what `start_engine` does."""
+    """Serve until a signal, then let running requests finish. Raises what `start` does."""
     state, failures = State(), list[Exception]()
-    server = _Server(state, api_key)
+    server = _Server(state, keys)
 
     def load() -> None:
         try:
-            state.engine = start_engine()
+            state.activator = start()
             on_ready()
         except Exception as error:
             failures.append(error)
             server.should_exit = True
 
-    # Loading gets a thread that ends, taking its OpenMP workers along. With more workers than
-    # cores, OpenMP stops spinning between kernels, and every decode step slows down.
     threading.Thread(target=load, name="sidegate-load", daemon=True).start()
-    with contextlib.suppress(KeyboardInterrupt):
-        asyncio.run(server.serve([listener]))
-    if state.engine:
-        state.engine.loop.close()
+    # uvicorn raises the signal again once it has drained, and that ends a load in progress too.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    asyncio.run(server.serve([listener]))
+    if state.activator:
+        state.activator.engine.loop.close()
     if failures:
         raise failures[0]

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,9 +13,17 @@ from service.options import READY
 
 @contextmanager
 def running_server(*arguments: str) -> Iterator[tuple[str, subprocess.Popen[str]]]:
-    """Start `sidegate serve` on a free port, and yield its URL once it is ready."""
-    command = [sys.executable, "-m", "service", "serve", "--port", "0", *arguments]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+    """Start `sidegate serve` on a free port, and yield its URL once it is ready.
+
+    Its store is a scratch folder, unless the arguments name one.
+    """
+    command = [sys.executable, "-m", "service", "serve", "--host=127.0.0.1", "--port=0"]
+    with (
+        tempfile.TemporaryDirectory() as store,
+        subprocess.Popen(
+            [*command, f"--store={store}", *arguments], stderr=subprocess.PIPE, text=True
+        ) as process,
+    ):
         try:
             log = []
             for line in process.stderr or ():

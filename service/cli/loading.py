@@ -7,7 +7,11 @@ from service.model.pair import ModelPair
 from service.options import ModelOptions
 
 
-def load_models(options: ModelOptions) -> ModelPair:
+def announce(options: ModelOptions) -> None:
     note(f"Loading {options.content_model} and {options.context_model}")
     transformers.logging.set_verbosity_error()  # What it warns of is either refused or harmless.
+
+
+def load_models(options: ModelOptions) -> ModelPair:
+    announce(options)
     return ModelPair.load(options)

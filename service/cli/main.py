@@ -4,7 +4,19 @@ import sys
 
 import typer
 
-from service.cli import ablate, bench, generate, import_gate, serve, train
+from alignment.errors import AlignmentError
+from service.cli import (
+    ablate,
+    bench,
+    fit,
+    generate,
+    import_gate,
+    merge,
+    publish,
+    serve,
+    train,
+    verify,
+)
 from service.errors import SidegateError
 
 app = typer.Typer(
@@ -20,6 +32,11 @@ for command in (
     ablate.ablate,
     train.train,
     import_gate.import_gate,
+    fit.fit,
+    merge.merge,
+    verify.verify,
+    publish.publish,
+    publish.rollback,
     bench.bench,
 ):
     app.command()(command)
@@ -28,5 +45,5 @@ for command in (
 def main() -> None:
     try:
         app(prog_name="sidegate")
-    except (SidegateError, OSError) as error:
+    except (SidegateError, AlignmentError, OSError) as error:
         sys.exit(f"sidegate: {error}")

@@ -3,13 +3,13 @@
 import ipaddress
 import socket
 from functools import partial
-from pathlib import Path
 from typing import Annotated
 
+from service import admin_key as key_file
 from service.cli import shared
 from service.cli.shared import option
 from service.errors import InvalidInput
-from service.options import READY, EngineOptions
+from service.options import DEFAULT_STORE, READY, EngineOptions
 
 
 def _size(text: str) -> int:
@@ -26,10 +26,10 @@ def serve(
     quantization: shared.QuantizationOption = "auto",
     host: Annotated[str, option("host", "Anything but loopback needs --api-key.")] = "127.0.0.1",
     port: Annotated[int, option("port", "0 picks a free one.", min=0, max=65535)] = 8000,
-    store: Annotated[Path, option("store", "Keeps a gate trained at first start.")] = Path(
-        "~/.local/share/sidegate"
-    ),
+    store: shared.StoreFolder = DEFAULT_STORE,
+    reset_active: Annotated[bool, option("reset-active", "Forget what was activated.")] = False,
     api_key: shared.ApiKey = None,
+    admin_key: shared.AdminKey = None,
     device: shared.Device = None,
     context_device: shared.ContextDevice = None,
     max_memory: Annotated[
@@ -47,8 +47,13 @@ def serve(
 ) -> None:
     """Serve /generate and /ablate."""
     with _listen(host, port, api_key) as listener:
+        root = store.expanduser().absolute()
+        admin_key = admin_key or key_file.ensure(root)
+        if admin_key == api_key:
+            raise InvalidInput("The admin key must differ from the API key, which every app holds.")
         from service.api import server
-        from service.cli.startup import start_engine
+        from service.api.guard import Keys
+        from service.cli.startup import start_service
 
         placement = quantization, device, context_device
         models = shared.model_options(preset, content_model, context_model, *placement)
@@ -56,8 +61,10 @@ def serve(
             max_running, max_waiting, chunk_tokens, kv_tokens, max_memory=max_memory
         )
         url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
-        start = partial(start_engine, models, limits, preset, gate, store.expanduser())
-        server.serve(listener, api_key, start, partial(shared.note, f"{READY} {url}"))
+        start = partial(start_service, models, limits, preset, gate, root, reset_active)
+        server.serve(
+            listener, Keys(admin_key, api_key), start, partial(shared.note, f"{READY} {url}")
+        )
 
 
 def _listen(host: str, port: int, api_key: str | None) -> socket.socket:

@@ -1,48 +1,58 @@
-"""Brings an engine up for `sidegate serve`: the models, the gate, and a warm-up."""
+"""Brings the service up for `sidegate serve`: the store, the models and the gate."""
 
 import gc
 from pathlib import Path
 
-from service.cli.loading import load_models
+from service.cli.loading import announce, load_models
 from service.cli.shared import note
 from service.cli.training import train_with_progress
-from service.engine.canary import install
-from service.engine.engine import Engine
-from service.errors import GateMismatch
+from service.engine.activator import Activator, Startup
+from service.engine.host import release_memory
+from service.errors import GateMismatch, SidegateError
 from service.options import PRESETS, EngineOptions, ModelOptions, PresetName
-from service.schemas import GenerateRequest
 from service.store.gates import load_gate
+from service.store.store import Store
 from service.training.run import Plan
 
 
-def start_engine(
-    options: ModelOptions, limits: EngineOptions, name: PresetName, gate: Path | None, store: Path
-) -> Engine:
+def start_service(
+    options: ModelOptions,
+    limits: EngineOptions,
+    name: PresetName,
+    gate: Path | None,
+    root: Path,
+    reset: bool = False,
+) -> Activator:
     """A gate that was asked for must fit. The preset's is left out if other models were chosen."""
-    preset = PRESETS[name]
+    gc.freeze()  # Otherwise each full collection walks all of torch's and transformers' modules.
+    preset, store = PRESETS[name], Store(root)
     chosen = options.content_model, options.context_model
     own_models = chosen == (preset.content_model, preset.context_model)
-    folder = gate or preset.gate or store / "gates" / name
-    checkpoint = load_gate(folder) if gate or folder.exists() else None
-
-    models = load_models(options)
-    if checkpoint is None and own_models:
+    folder = gate or preset.gate or root / "gates" / name
+    if own_models and not (gate or folder.exists()):
         note(f"Training the {name} preset's gate once; it will be kept in {folder}")
-        train_with_progress(models, Plan(), folder)
-        checkpoint = load_gate(folder)
+        train_with_progress(load_models(options), Plan(), folder)
+        release_memory()
 
-    engine = Engine(models, limits)
+    checkpoint = load_gate(folder) if gate or folder.exists() else None
+    startup = Startup(options, checkpoint, bool(gate), reset)
+    restored = startup.restore(store).active.stored
+    announce(options)
+    for record in restored:
+        note(f"Restoring the active {record.kind} checkpoint {record.name} from {root}")
+        try:
+            store.require_intact(record)
+        except SidegateError as error:
+            raise SidegateError(f"{error} To start without it, pass --reset-active.") from error
+
+    activator = Activator(store, startup, limits)
     try:
-        if checkpoint:
-            install(engine, checkpoint)
+        activator.start()
     except GateMismatch as error:
-        if gate or own_models:
-            engine.loop.close()
+        if gate or own_models or restored:
+            activator.engine.loop.close()
             raise
         note(f"Serving without a gate, so requests with a context get 409. {error}")
-    # Compile the decode kernels now, not during the first request.
-    warm_up = GenerateRequest(content="a b", template=False, max_new_tokens=2, ignore_eos=True)
-    engine.generate(warm_up).result()
-    gc.collect()
-    gc.freeze()  # Otherwise each full collection walks torch's and transformers' objects.
-    return engine
+        activator.start(with_gate=False)
+    release_memory()
+    return activator

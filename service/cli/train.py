@@ -31,6 +31,7 @@ def train(
     """Train a gate on your examples, or on the built-in recipe."""
     from service.cli.loading import load_models
     from service.cli.training import train_with_progress
+    from service.engine.host import keep_freed_memory
     from service.store.gates import check_destination
     from service.training.data import read_examples
     from service.training.run import Plan
@@ -39,6 +40,7 @@ def train(
     check_destination(out)
     placement = quantization, device, context_device
     models = load_models(shared.model_options(preset, content_model, context_model, *placement))
+    keep_freed_memory()
     manifest = train_with_progress(models, plan, out)
     if json:
         print(manifest.model_dump_json(indent=2))

@@ -8,8 +8,7 @@ from statistics import fmean
 from typing import Any, TypeVar
 
 from service.engine.detokenizer import Detokenizer
-from service.engine.jobs import Scoring, served_by, settle
-from service.model.content import ContentModel
+from service.engine.jobs import Scoring, settle
 from service.schemas import AblatedToken, Ablation
 
 T = TypeVar("T")
@@ -28,7 +27,7 @@ class Comparison:
     def jobs(self) -> list[Scoring]:
         return [job for job in (self.bare, self.steered, self.decoy) if job]
 
-    def result(self, model: ContentModel) -> Ablation:
+    def result(self) -> Ablation:
         answer = self.bare.answer
         steered, bare = (_losses(job) for job in (self.steered, self.bare))
         decoy = _losses(self.decoy) if self.decoy else None
@@ -40,7 +39,7 @@ class Comparison:
             contribution_pct=100 * (fmean(bare) - fmean(steered)) / max(fmean(bare), 1e-8),
             tokens=[
                 AblatedToken(
-                    text=text.push(model.tokenizer.token_bytes(token)),
+                    text=text.push(self.bare.model.tokenizer.token_bytes(token)),
                     id=token,
                     loss_with_context=steered[index],
                     loss_without_context=bare[index],
@@ -48,7 +47,7 @@ class Comparison:
                 )
                 for index, token in enumerate(answer)
             ],
-            checkpoints=served_by(model, self.steered.steer),
+            checkpoints=self.steered.checkpoints,
         )
 
 
@@ -59,7 +58,7 @@ def _losses(job: Scoring) -> list[float]:
 def when_all(parts: Sequence[Future[Any]], combine: Callable[[], T]) -> Future[T]:
     """A future for `combine()`. It fails with the first part; ending it cancels the rest."""
     whole: Future[T] = Future()
-    pending, lock = set(parts), threading.Lock()
+    pending, lock, finish = set(parts), threading.Lock(), [combine]
 
     def part_done(part: Future[Any]) -> None:
         with lock:
@@ -67,10 +66,16 @@ def when_all(parts: Sequence[Future[Any]], combine: Callable[[], T]) -> Future[T
             last = not pending
         if not part.cancelled() and (error := part.exception()):
             settle(whole, error)
-        elif last and not whole.done():
-            settle(whole, combine())
+        elif last and not part.cancelled():
+            for once in finish.copy():
+                settle(whole, once())
 
-    whole.add_done_callback(lambda _: [part.cancel() for part in parts])
+    def whole_done(_: Future[T]) -> None:
+        finish.clear()  # The callbacks form a cycle, which must not keep a model alive.
+        for part in parts:
+            part.cancel()
+
+    whole.add_done_callback(whole_done)
     for part in parts:
         part.add_done_callback(part_done)
     return whole

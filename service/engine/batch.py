@@ -125,7 +125,7 @@ class Batcher:
         longest = max(bound.memory.tokens.shape[1] for _, bound in jobs)
         candidates = max(bound.memory.copies.shape[1] for _, bound in jobs)
         length = _round_up(max(longest, candidates // 2 + 1, 32))
-        key = gate, count, length
+        key = gate.config, rows.start, count, length
         if key not in self._stacks:
             sizes = count, length, 2 * length if candidates else 0
             self._stacks[key] = _Stack(jobs[0][1].memory, sizes)

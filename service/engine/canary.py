@@ -1,47 +1,58 @@
-"""Checks a gate against the loaded models before it may serve."""
+"""Checks models and a gate together before they may serve."""
 
 from statistics import fmean
 
 from service.engine.engine import Engine
+from service.engine.requests import JobBuilder
 from service.errors import GateMismatch
-from service.schemas import AblateRequest
+from service.model.pair import ModelPair
+from service.schemas import AblateRequest, GenerateRequest
 from service.store.gates import Checkpoint
 from service.store.manifest import Fit
 
 _KEPT_SHARE, _SLACK = 0.5, 0.05
+_WARM_UP = GenerateRequest(content="a b", template=False, max_new_tokens=2, ignore_eos=True)
 
 
-def install(engine: Engine, checkpoint: Checkpoint) -> None:
-    """Activate the gate, or raise GateMismatch with the cause."""
+def warm_up(engine: Engine, models: ModelPair) -> None:
+    """Run the content model once, so that no request waits for a kernel to compile."""
+    job = JobBuilder(models).generation(_WARM_UP, None)
+    engine.loop.submit([job], always=True)
+    job.future.result()
+
+
+def check(engine: Engine, models: ModelPair, checkpoint: Checkpoint) -> None:
+    """Move the gate to the models' device, and raise GateMismatch unless it works there."""
     if checkpoint.gate.is_identity:
         raise GateMismatch(f"The gate {checkpoint.name} is untrained; run `sidegate train`.")
     try:
-        checkpoint.manifest.fit.require(Fit.of(engine.models))
-        decoder = engine.models.content.decoder
-        checkpoint.gate.to(decoder.device, decoder.dtype)
-        _run_probes(engine, checkpoint)
+        checkpoint.manifest.fit.require(Fit.of(models))
+        checkpoint.gate.to(models.content.decoder.device, models.content.decoder.dtype)
+        _run_probes(engine, models, checkpoint)
     except GateMismatch as error:
         raise GateMismatch(
-            f"The gate {checkpoint.name} does not fit these models: {error}. Serve the models that "
-            "it was trained for, or train another with `sidegate train`."
+            f"The gate {checkpoint.name} does not fit these models: {error}. "
+            "Train a gate for them with `sidegate train`."
         ) from error
-    engine.activate(checkpoint)
 
 
-def _run_probes(engine: Engine, checkpoint: Checkpoint) -> None:
-    """Shapes cannot tell a fork from an unrelated model; the lead over the decoy can."""
-    probes = checkpoint.manifest.probes
+def _run_probes(engine: Engine, models: ModelPair, checkpoint: Checkpoint) -> None:
+    """Shapes cannot tell a fork from a model in other coordinates; the lead over the decoy can."""
+    probes, builder = checkpoint.manifest.probes, JobBuilder(models)
     if not probes:
         return
     fields = {"context", "decoy_context", "content", "target"}
     items = [
         AblateRequest(**p.model_dump(include=fields), template=p.mode == "chat") for p in probes
     ]
-    results = engine.ablate(items, checkpoint).result()
+    results = engine.compare(
+        [builder.comparison(i, checkpoint) for i in items], always=True
+    ).result()
     then = fmean(p.loss_with_decoy_context - p.loss_with_context for p in probes)
     now = fmean((r.loss_with_decoy_context or 0) - r.loss_with_context for r in results)
     if now < then - _KEPT_SHARE * abs(then) - _SLACK:
         raise GateMismatch(
-            f"on its probes the right context beats the decoy by {now:.2f} nats, "
-            f"against {then:.2f} when it was trained"
+            f"on its probes the right context beats the decoy by {now:.2f} nats, against "
+            f"{then:.2f} when it was trained. If {models.content.name} is a merged fork in other "
+            "coordinates, merge it again with `--frame base`"
         )

@@ -21,15 +21,15 @@ class Graphs:
     stack's identity is part of the key.
     """
 
-    def __init__(self, forward: Callable[[Batch], Outputs], capture: Callable[[Replay], Replay]):
-        self._forward, self._capture = forward, capture
+    def __init__(self, capture: Callable[[Replay], Replay]):
+        self._capture = capture
         self._graphs: LRUCache[Hashable, tuple[Batch, Replay]] = LRUCache(STACK_BYTES, _size)
 
-    def run(self, batch: Batch) -> Outputs:
+    def run(self, forward: Callable[[Batch], Outputs], batch: Batch) -> Outputs:
         """The outputs are overwritten by the next run."""
-        key = len(batch.tables), *((id(s.memory), s.rows.start) for s in batch.steered)
+        key = len(batch.tables), *((s.gate, id(s.memory)) for s in batch.steered)
         if key not in self._graphs:
-            self._graphs[key] = batch, self._capture(lambda: self._forward(batch))
+            self._graphs[key] = batch, self._capture(lambda: forward(batch))
         captured, replay = self._graphs[key]
         if captured is not batch:
             captured.inputs.copy_(batch.inputs)

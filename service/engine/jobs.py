@@ -42,13 +42,18 @@ class Bound:
 class Job(Sequence, Generic[T]):
     """A sequence with a result. Cancelling `future` frees its place within a step."""
 
-    def __init__(self, prompt: list[int], steer: Steer | None, length: int):
-        super().__init__(prompt)
-        self.steer, self.length = steer, length
+    def __init__(self, model: ContentModel, prompt: list[int], steer: Steer | None, length: int):
+        super().__init__(prompt, model.key)
+        self.model, self.steer, self.length = model, steer, length
         """`length` is the most positions that the job can come to hold."""
         self.serial = next(_serials)
         self.bound: Bound | None = None
         self.future: Future[T] = Future()
+
+    @property
+    def checkpoints(self) -> Checkpoints:
+        gate = self.steer.checkpoint.name if self.steer else None
+        return Checkpoints(content=self.model.name, gate=gate)
 
 
 def settle(future: Future[T], outcome: T | BaseException) -> None:
@@ -66,8 +71,10 @@ AnyJob = Job[Any]
 class Scoring(Job[list[float]]):
     """Finds the log-probability of each token of a given answer."""
 
-    def __init__(self, prompt: list[int], steer: Steer | None, answer: list[int]):
-        super().__init__(prompt, steer, len(prompt) + len(answer) - 1)
+    def __init__(
+        self, model: ContentModel, prompt: list[int], steer: Steer | None, answer: list[int]
+    ):
+        super().__init__(model, prompt, steer, len(prompt) + len(answer) - 1)
         self.tokens += answer[:-1]
         self.answer = answer
         self._logprobs = [0.0] * len(answer)
@@ -82,14 +89,14 @@ class Scoring(Job[list[float]]):
 class Generation(Job[Done]):
     def __init__(
         self,
+        model: ContentModel,
         prompt: list[int],
         steer: Steer | None,
         request: GenerateRequest,
-        model: ContentModel,
         on_token: Callable[[Token], object] | None,
     ):
-        super().__init__(prompt, steer, len(prompt) + request.max_new_tokens - 1)
-        self.request, self._model, self._on_token = request, model, on_token
+        super().__init__(model, prompt, steer, len(prompt) + request.max_new_tokens - 1)
+        self.request, self._on_token = request, on_token
         self.sampling = Sampling(request, model.tokenizer.size)
         self._text = Detokenizer(request.stop, request.template and model.tokenizer.adds_space)
         self.generated: list[Token] = []
@@ -97,10 +104,10 @@ class Generation(Job[Done]):
     def accept(self, token: int, logprob: float, gate: float) -> Done | None:
         """Take and deliver the next token, and return the result after the last."""
         request = self.request
-        ended = token in self._model.prompts.stop_tokens and not request.ignore_eos
+        ended = token in self.model.prompts.stop_tokens and not request.ignore_eos
         last = ended or len(self.generated) + 1 == request.max_new_tokens
         event = Token(
-            text=self._text.push(b"" if ended else self._model.tokenizer.token_bytes(token), last),
+            text=self._text.push(b"" if ended else self.model.tokenizer.token_bytes(token), last),
             id=token,
             logprob=logprob if request.logprobs else None,
             gate=gate if request.record_gates else None,
@@ -115,7 +122,7 @@ class Generation(Job[Done]):
         return Done(
             text="".join(token.text for token in self.generated),
             finish_reason="stop" if ended or self._text.stopped else "length",
-            checkpoints=served_by(self._model, self.steer),
+            checkpoints=self.checkpoints,
             usage=Usage(
                 context_tokens=context_tokens,
                 content_tokens=self.boundary + 1,
@@ -125,7 +132,3 @@ class Generation(Job[Done]):
             ),
             tokens=self.generated if request.logprobs or request.record_gates else None,
         )
-
-
-def served_by(model: ContentModel, steer: Steer | None) -> Checkpoints:
-    return Checkpoints(content=model.name, gate=steer.checkpoint.name if steer else None)

@@ -26,18 +26,21 @@ def bytes_per_token(decoder: Decoder) -> int:
 
 
 class KVCache:
-    """It belongs to one decoder, so no entry can outlive the weights that wrote it."""
+    """Content models of one shape share it, each with pages of its own."""
 
     def __init__(self, decoder: Decoder, pages: int):
-        self._decoder = decoder
         shape = 2, decoder.kv_heads, (pages + 1) * PAGE_SIZE, decoder.head_dim
         self._layers = [
             torch.empty(shape, dtype=decoder.dtype, device=decoder.device) for _ in decoder.layers
         ]
         self._kernels = import_module(f"service.model.kernels.paged_{decoder.device.type}")
 
+    def release(self) -> None:
+        self._layers.clear()
+
     def attention(
         self,
+        decoder: Decoder,
         positions: Tensor,
         slots: Tensor,
         tables: Tensor,
@@ -45,13 +48,13 @@ class KVCache:
         layer: int,
         qkv: Tensor,
     ) -> Tensor:
-        """With the first four arguments bound, an `Attention`.
+        """With the first five arguments bound, an `Attention`.
 
         The leading rows are sequences of one row each, with their pages in `tables`; `chunks`
         cover the rest.
         """
-        cache, heads = self._layers[layer], self._decoder.heads
-        self._kernels.store(qkv, self._decoder.rope, positions, slots, cache)
+        cache, heads = self._layers[layer], decoder.heads
+        self._kernels.store(qkv, decoder.rope, positions, slots, cache)
         out = qkv.new_empty(qkv.shape[0], heads, qkv.shape[2])
         if tables.shape[0]:
             self._kernels.attend(qkv, positions, tables, PAGE_SIZE, cache, out)

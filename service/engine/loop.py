@@ -4,17 +4,20 @@ import logging
 import math
 import threading
 from collections.abc import Sequence
+from weakref import WeakKeyDictionary
 
 import torch
 
 from service.engine.batch import Step
 from service.engine.contexts import ContextCache
 from service.engine.jobs import AnyJob, Generation, Scoring, settle
+from service.engine.kv_cache import KVCache
 from service.engine.pages import PAGE_SIZE, PagePool
 from service.engine.runner import Rows, Runner
 from service.engine.scheduler import Scheduler, Work
 from service.engine.sizing import kv_pages
 from service.errors import Overloaded, SidegateError, TooLong, Unavailable
+from service.model.content import ContentModel
 from service.model.pair import ModelPair
 from service.options import EngineOptions
 from service.schemas import Load
@@ -23,7 +26,10 @@ _log = logging.getLogger(__name__)
 
 
 class Loop:
-    """Each step is schedule, run, deliver. `submit` and `close` may be called from any thread."""
+    """Each step is schedule, run, deliver. Any thread may submit, drain and close.
+
+    It runs jobs on any content model of the first one's shape, and keeps none of them alive.
+    """
 
     def __init__(self, models: ModelPair, options: EngineOptions):
         decoder = models.content.decoder
@@ -32,8 +38,9 @@ class Loop:
         self.kv_tokens = pool.size * PAGE_SIZE
         chunk_tokens = options.chunk_tokens or (2048 if decoder.device.type == "cuda" else 256)
         self._scheduler: Scheduler[AnyJob] = Scheduler(pool, options.max_running, chunk_tokens)
-        self.runner = Runner(decoder, pool.size)
-        self._contexts = ContextCache(models, options.context_cache_bytes)
+        self._cache = KVCache(decoder, pool.size)
+        self._runners: WeakKeyDictionary[ContentModel, Runner] = WeakKeyDictionary()
+        self._contexts = ContextCache(models.context, options.context_cache_bytes)
 
         self._changed = threading.Condition()
         self._jobs: set[AnyJob] = set()  # Everything submitted that still holds a place.
@@ -56,8 +63,22 @@ class Loop:
             kv_pages=pool.size,
         )
 
-    def submit(self, jobs: Sequence[AnyJob]) -> None:
-        """Accept all of a request's jobs, or none."""
+    @property
+    def resident_bytes(self) -> int:
+        """Of the content models that are deployed, or that running jobs still hold."""
+        with self._changed:
+            return sum(model.decoder.nbytes for model in self._runners)
+
+    def runner(self, model: ContentModel) -> Runner:
+        """For the loop's own thread."""
+        with self._changed:
+            if model not in self._runners:
+                self._runners[model] = Runner(model.decoder, self._cache)
+                self._contexts.keep_only({live.key for live in self._runners})
+            return self._runners[model]
+
+    def submit(self, jobs: Sequence[AnyJob], always: bool = False) -> None:
+        """Accept all of a request's jobs, or none. `always` overrides the queue's bound."""
         if (longest := max(job.length for job in jobs)) > self.kv_tokens:
             raise TooLong(
                 f"The request needs {longest} tokens, and the KV cache holds {self.kv_tokens}."
@@ -65,18 +86,29 @@ class Loop:
         with self._changed:
             if self._closed:
                 raise Unavailable("The engine has stopped.")
-            if len(self._jobs) >= self.options.max_running + self.options.max_waiting:
+            if (
+                not always
+                and len(self._jobs) >= self.options.max_running + self.options.max_waiting
+            ):
                 raise Overloaded("The queue is full; try again shortly.")
             self._jobs.update(jobs)
             self._arrived += jobs
-            self._changed.notify()
+            self._changed.notify_all()
+
+    def drain(self) -> None:
+        """Wait until no job is left."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._closed or not self._jobs)
 
     def close(self) -> None:
         """Stop after the current step; unfinished jobs fail."""
         with self._changed:
             self._closed = True
-            self._changed.notify()
+            self._changed.notify_all()
         self._thread.join()
+        with self._changed:  # Let go of the device's memory, whoever still holds this object.
+            self._runners.clear()
+            self._cache.release()
 
     @torch.inference_mode()
     def _work(self) -> None:
@@ -84,11 +116,11 @@ class Loop:
             if self._device.type == "cuda":
                 torch.cuda.set_device(self._device)
             while self._take_arrivals():
-                if step := self._scheduler.schedule():
-                    self._step(step)
+                self._step(self._scheduler.schedule())
         finally:
             with self._changed:
                 self._closed = True
+                self._changed.notify_all()
             for job in self._jobs:
                 settle(job.future, Unavailable("The engine stopped before this request finished."))
 
@@ -117,11 +149,15 @@ class Loop:
 
     def _run(self, step: Step) -> dict[AnyJob, Rows]:
         try:
+            by_model: dict[ContentModel, list[Work[AnyJob]]] = {}
             for work in step:
                 job = work.sequence
-                if job.steer and not job.bound:
-                    job.bound = self._contexts.bind(job.steer, job.tokens[: job.boundary + 1])
-            return self.runner.run(step)
+                job.bound = job.bound or self._contexts.bind(job)
+                by_model.setdefault(job.model, []).append(work)
+            results: dict[AnyJob, Rows] = {}
+            for model, part in by_model.items():
+                results |= self.runner(model).run(part)
+            return results
         except Exception as error:
             raise _StepFailed from error
 
@@ -148,6 +184,7 @@ class Loop:
         self._scheduler.remove(job)
         with self._changed:
             self._jobs.discard(job)
+            self._changed.notify_all()
 
 
 class _StepFailed(Exception):

@@ -14,9 +14,9 @@ def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_SIZE)
 
 
-def prefix_keys(tokens: Sequence[int]) -> list[bytes]:
+def prefix_keys(tokens: Sequence[int], salt: bytes) -> list[bytes]:
     """A key for each whole page of `tokens`, which covers every token up to the page's end."""
-    keys, digest = [], hashlib.sha256()
+    keys, digest = [], hashlib.sha256(salt)
     for end in range(PAGE_SIZE, len(tokens) + 1, PAGE_SIZE):
         digest.update(array("q", tokens[end - PAGE_SIZE : end]))
         keys.append(digest.digest())

@@ -25,19 +25,17 @@ class Rows:
 
 
 class Runner:
-    def __init__(self, decoder: Decoder, pages: int):
-        self._decoder, self._cache, self._batcher = (
-            decoder,
-            KVCache(decoder, pages),
-            Batcher(decoder),
-        )
-        self.graphs = Graphs(self.forward, capture_cuda) if decoder.device.type == "cuda" else None
+    """Serves one content model."""
+
+    def __init__(self, decoder: Decoder, cache: KVCache):
+        self._decoder, self._cache, self._batcher = decoder, cache, Batcher(decoder)
+        self.graphs = Graphs(capture_cuda) if decoder.device.type == "cuda" else None
 
     def run(self, step: Step) -> dict[AnyJob, Rows]:
         """It changes no job, so a step that fails can be run again."""
         graphs = self.graphs if all(map(is_single, step)) else None
         batch, spans = self._batcher.build(step, padded=graphs is not None)
-        logits, gates = graphs.run(batch) if graphs else self.forward(batch)
+        logits, gates = graphs.run(self.forward, batch) if graphs else self.forward(batch)
 
         given, sampled = [0] * len(logits), {}
         for work in step:
@@ -67,7 +65,8 @@ class Runner:
             ragged = Ragged(lengths, tokens.device)
             where = tokens[group.rows], group.rows, group.outputs
             steering.append(Steering(group.gate, group.memory, group.overlap, ragged, *where))
-        attention = partial(self._cache.attention, positions, slots, batch.tables, batch.chunks)
+        places = positions, slots, batch.tables, batch.chunks
+        attention = partial(self._cache.attention, self._decoder, *places)
         logits = self._decoder.forward(tokens, attention, batch.outputs, steering)
         gates = logits.new_zeros(len(logits))
         for one in steering:

@@ -10,11 +10,12 @@ from service.engine.pages import PAGE_SIZE, PagePool, pages_for, prefix_keys
 class Sequence:
     """Tokens to compute, and the pages that hold their keys and values."""
 
-    def __init__(self, prompt: list[int]):
+    def __init__(self, prompt: list[int], salt: bytes = b""):
+        """Sequences share cached prefixes only with those of the same `salt`."""
         self.tokens = list(prompt)
         self.boundary = len(prompt) - 1
         """The first answer position. KV from here on depends on the gate, so it is never shared."""
-        self.keys = prefix_keys(prompt[:-1])
+        self.keys = prefix_keys(prompt[:-1], salt)
         self.pages: list[int] = []
         self.computed = 0
         self.cached: int | None = None

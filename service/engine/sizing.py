@@ -1,4 +1,4 @@
-"""Sizes the KV cache from the memory that the models leave."""
+"""Shares the device's memory between weights and caches."""
 
 import psutil
 import torch
@@ -14,32 +14,44 @@ _CPU_CACHE_BYTES = 2 << 30
 
 
 def kv_pages(models: ModelPair, options: EngineOptions) -> int:
+    """Leaves room for a second content model, unless that would halve the cache."""
     decoder = models.content.decoder
     page_bytes = PAGE_SIZE * bytes_per_token(decoder)
-    if decoder.device.type == "cuda":
-        torch.cuda.empty_cache()
-        working = options.context_cache_bytes + 2 * STACK_BYTES  # Contexts and activations.
-        room = int(torch.cuda.mem_get_info(decoder.device)[0] * 0.9) - working
-        usual = room
-    else:
-        working = options.context_cache_bytes
-        room = psutil.virtual_memory().available - working
-        usual = min(room // 2, max(_CPU_CACHE_BYTES, page_bytes * pages_for(decoder.window)))
+    room = _room(models, options, held=decoder.nbytes)
+    usual = room - decoder.nbytes * 9 // 8
+    usual = usual if usual > room // 2 else room
+    if decoder.device.type == "cpu":  # Other programs need this memory too.
+        wanted = max(_CPU_CACHE_BYTES, page_bytes * pages_for(decoder.window))
+        usual = min(usual, wanted, psutil.virtual_memory().available // 2)
 
-    if options.max_memory is not None:
-        beside = models.context.placement.device == decoder.device
-        weights = decoder.nbytes + beside * models.context.nbytes
-        room = min(room, options.max_memory - weights - working)
-        if room < page_bytes:
-            raise InvalidInput(
-                f"--max-memory leaves no room for the KV cache: the weights take "
-                f"{weights / 1e9:.1f} GB and working memory {working / 1e9:.1f} GB."
-            )
     most = options.max_running * pages_for(decoder.window)
-    pages = pages_for(options.kv_tokens or 0) or min(min(room, usual) // page_bytes, most)
+    pages = pages_for(options.kv_tokens or 0) or min(usual // page_bytes, most)
     if not 0 < pages <= room // page_bytes:
         raise InvalidInput(
-            f"The KV cache does not fit: {max(room, 0) / 1e9:.1f} GB is free on {decoder.device}. "
-            "Lower --kv-tokens, or move the context model with --context-device."
+            f"The KV cache does not fit: beside the weights and working memory, {decoder.device} "
+            f"has {max(room, 0) / 1e9:.2f} GB left. Raise --max-memory, lower --kv-tokens, or "
+            "move the context model with --context-device."
         )
     return pages
+
+
+def fits_another(models: ModelPair, options: EngineOptions, resident: int, kv_tokens: int) -> bool:
+    """Whether a content model like the current one can load beside the `resident` bytes of them."""
+    decoder = models.content.decoder
+    held = resident + kv_tokens * bytes_per_token(decoder)
+    return decoder.nbytes <= _room(models, options, held)
+
+
+def _room(models: ModelPair, options: EngineOptions, held: int) -> int:
+    """Bytes to spare, when content models and the KV cache already hold `held`."""
+    device, working = models.content.decoder.device, options.context_cache_bytes
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        free, total = torch.cuda.mem_get_info(device)
+        free, working = free - total // 20, working + 2 * STACK_BYTES  # Contexts and activations.
+    else:
+        free = psutil.virtual_memory().available
+    if options.max_memory is not None:
+        beside = models.context.nbytes if models.context.placement.device == device else 0
+        free = min(free, options.max_memory - held - beside)
+    return free - working

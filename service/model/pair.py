@@ -15,13 +15,12 @@ class ModelPair:
     context: ContextModel
 
     @classmethod
-    def load(cls, options: ModelOptions) -> "ModelPair":
-        content = Placement.choose(options.device, options.quantization)
-        context = Placement.choose(options.context_device or options.device, options.quantization)
-        return cls(
-            load_content_model(options.content_model, content),
-            ContextModel(options.context_model, context),
-        )
+    def load(cls, options: ModelOptions, content: ContentModel | None = None) -> "ModelPair":
+        """`content` takes the place of the options' content model."""
+        placement = Placement.choose(options.context_device or options.device, options.quantization)
+        own = Placement.choose(options.device, options.quantization)
+        content = content or load_content_model(options.content_model, own)
+        return cls(content, ContextModel(options.context_model, placement))
 
     def gate_config(self, design: Design) -> GateConfig:
         """The shape of a new gate for these models."""

@@ -36,7 +36,7 @@ class Prompts:
         self._source, self._tokenizer, self.window = source, tokenizer, window
         spellings = sorted(tokenizer.controls, key=len, reverse=True)
         self._control = re.compile("|".join(map(re.escape, spellings)) or "(?!)")
-        self._breaker = secrets.token_hex(16)
+        self._mark = f"z{secrets.token_hex(16)}z"
         self._system_role = self._has_system_role()
 
         ids = [i for stop in stops for i in (stop if isinstance(stop, list) else [stop])]
@@ -105,9 +105,9 @@ class Prompts:
             turns = [("system", system), *turns]
         else:
             turns = [(turns[0][0], f"{system}\n\n{turns[0][1]}"), *turns[1:]]
-        # A breaker hides each control spelling in the turns while the template's get their aliases.
+        # Control spellings in the turns hide, as hex, while the template's own get their aliases.
         hidden = [
-            (role, self._control.sub(lambda m: m[0][0] + self._breaker + m[0][1:], text))
+            (role, self._control.sub(lambda m: m[0].encode().hex().join([self._mark] * 2), text))
             for role, text in turns
         ]
         try:
@@ -115,7 +115,9 @@ class Prompts:
         except TemplateError as error:
             raise InvalidInput(f"The chat template refused the turns: {error}") from error
         text = self._control.sub(lambda match: self._tokenizer.controls[match[0]], text)
-        return self._tokenizer.encode(text.replace(self._breaker, ""))
+        parts = text.split(self._mark)
+        parts[1::2] = [bytes.fromhex(part).decode() for part in parts[1::2]]
+        return self._tokenizer.encode("".join(parts))
 
     def _render(self, turns: list[Turn], **options: bool) -> str:
         messages = [{"role": role, "content": text} for role, text in turns]
@@ -126,14 +128,14 @@ class Prompts:
 
     def _has_system_role(self) -> bool:
         try:
-            turns = [("system", self._breaker), ("user", "a")]
-            return "chat" in self.modes and self._breaker in self._render(turns)
+            turns = [("system", self._mark), ("user", "a")]
+            return "chat" in self.modes and self._mark in self._render(turns)
         except TemplateError:
             return False
 
     def _end_of_turn(self) -> int | None:
         if "chat" not in self.modes:
             return None
-        text = self._render([("user", "a"), ("assistant", self._breaker)])
-        match = self._control.search(text.partition(self._breaker)[2])
+        text = self._render([("user", "a"), ("assistant", self._mark)])
+        match = self._control.search(text.partition(self._mark)[2])
         return self._tokenizer.vocabulary[match[0]] if match else None

@@ -13,6 +13,7 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 from service.errors import InvalidInput, TooLong
 
 _MARKUP = re.compile(r"\s*(<.+>|\[.+\])\s*")
+_PUNCTUATED = re.compile(r"[^\w\s]\w|\w[^\w\s]")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 _BYTE_OF = {char: bytes([byte]) for byte, char in bytes_to_unicode().items()}
 
@@ -20,7 +21,7 @@ _BYTE_OF = {char: bytes([byte]) for byte, char in bytes_to_unicode().items()}
 class Tokenizer:
     """An immutable copy of a transformers tokenizer, safe to share between threads.
 
-    A control token is an added token that is special, looks like markup or occurs in the chat
+    A control token is an added token that is special, looks like markup, or is a marker in the chat
     template. Its own spelling is encoded as ordinary text. Only its alias, a random string that
     never leaves the process, produces it; `controls` maps spellings to aliases.
     """
@@ -42,9 +43,7 @@ class Tokenizer:
             for token in self._added.values()
             if token.special
             or _MARKUP.fullmatch(token.content)
-            or (
-                not token.content.isspace() and len(token.content) > 1 and token.content in template
-            )
+            or (token.content in template and _PUNCTUATED.search(token.content))
         }
         self.controls = {spelling: f"<{secrets.token_hex(16)}>" for spelling in controls}
         self._encoder = self._encoder_without(controls)

@@ -27,10 +27,11 @@ def read_examples(path: Path) -> list[Example]:
         text = path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
         raise InvalidInput(f"{path} is not UTF-8 text ({error}); save it as UTF-8.") from error
-    if text.lstrip().startswith("{") or path.suffix.lower() == ".jsonl":
-        rows = _json_lines(text)
+    start, is_json = text.lstrip()[:1], path.suffix.lower() in (".json", ".jsonl")
+    if is_json and start == "[":
+        rows = _json_array(text)
     else:
-        rows = _json_array(text) if path.suffix.lower() == ".json" else _table(text)
+        rows = _json_lines(text) if is_json or start == "{" else _table(text)
 
     examples: list[Example] = []
     problems = []
@@ -61,7 +62,7 @@ def _json_array(text: str) -> _Rows:
     except json.JSONDecodeError as error:
         yield f"line {error.lineno}", ValueError(f"not JSON: {error.msg}")
         return
-    for number, row in enumerate(rows if isinstance(rows, list) else [rows], 1):
+    for number, row in enumerate(rows, 1):
         yield f"item {number}", row
 
 
