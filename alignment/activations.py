@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers import AutoModel, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from alignment.checkpoint import Checkpoint
 from alignment.errors import AlignmentError
@@ -20,7 +20,7 @@ def paired_activations(
     reference: Checkpoint, source: Checkpoint, path: Path
 ) -> tuple[Array, Array]:
     """Both models' unit-length states wherever both tokenizers end a token at the same place."""
-    text = read_text(path)[: _PASSAGES * _PASSAGE_CHARACTERS]
+    text = read_text(path).strip()[: _PASSAGES * _PASSAGE_CHARACTERS]
     passages = [text[i : i + _PASSAGE_CHARACTERS] for i in range(0, len(text), _PASSAGE_CHARACTERS)]
     ours, theirs = _states(reference, source, passages), _states(source, reference, passages)
     shared = [place for place in ours if place in theirs]
@@ -39,7 +39,9 @@ def _states(
     folder = Vocabulary(model, other).owner.folder
     tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     device, dtype = ("cuda", "auto") if torch.cuda.is_available() else ("cpu", torch.float32)
-    network = AutoModel.from_pretrained(model.folder, dtype=dtype, device_map=device)
+    network = AutoModelForCausalLM.from_pretrained(
+        model.folder, dtype=dtype, device_map=device
+    ).model
     states = {}
     for number, passage in enumerate(passages):
         encoded = tokenizer(passage, return_offsets_mapping=True, split_special_tokens=True)

@@ -37,9 +37,8 @@ def read_conversations(path: Path | None) -> list[Messages]:
         roles = "user", "assistant"
         turns = [zip(roles, pair, strict=True) for pair in _built_in()["chat"]]
         return [[_SYSTEM, *({"role": r, "content": c} for r, c in pair)] for pair in turns]
-    read_text(path)
     conversations = []
-    for number, line in enumerate(path.read_text(encoding="utf-8-sig").split("\n"), 1):
+    for number, line in enumerate(read_text(path).split("\n"), 1):
         try:
             if line.strip():
                 messages = [
@@ -58,7 +57,7 @@ def read_conversations(path: Path | None) -> list[Messages]:
 
 
 def read_domain(path: Path | None) -> str:
-    return read_text(path) if path else str(_built_in()["domain"]).strip()
+    return (read_text(path) if path else _built_in()["domain"]).strip()
 
 
 def _built_in() -> dict[str, Any]:

@@ -12,6 +12,8 @@ from service.options import DEFAULT_URL
 from service.schemas import Ablation, Done, ErrorBody, Info, Token
 
 Result = TypeVar("Result", bound=BaseModel)
+# A proxy from the environment could not reach this machine, and would see the keys.
+_DIRECT = dict.fromkeys(f"all://{host}" for host in ("127.0.0.1", "localhost", "[::1]"))
 
 
 class Connection:
@@ -22,7 +24,9 @@ class Connection:
         self._url = url
         try:
             timeout = httpx.Timeout(None, connect=10)
-            self._http = httpx.Client(base_url=url, headers=headers, timeout=timeout)
+            self._http = httpx.Client(
+                base_url=url, headers=headers, timeout=timeout, mounts=_DIRECT
+            )
         except httpx.InvalidURL as error:
             raise InvalidInput(f"{url} is not a URL: {error}") from error
 

@@ -14,6 +14,8 @@ from service.store.gates import load_gate
 from service.store.store import Store
 from service.training.run import Plan
 
+_RESET = " To start without the store's active checkpoints, pass --reset-active."
+
 
 def start_service(
     options: ModelOptions,
@@ -43,15 +45,15 @@ def start_service(
         try:
             store.require_intact(record)
         except SidegateError as error:
-            raise SidegateError(f"{error} To start without it, pass --reset-active.") from error
+            raise SidegateError(f"{error}{_RESET}") from error
 
     activator = Activator(store, startup, limits)
     try:
         activator.start()
     except GateMismatch as error:
-        if gate or own_models or restored:
+        if gate or own_models or any(record.kind == "gate" for record in restored):
             activator.engine.loop.close()
-            raise
+            raise GateMismatch(f"{error}{_RESET if restored else ''}") from error
         note(f"Serving without a gate, so requests with a context get 409. {error}")
         activator.start(with_gate=False)
     release_memory()

@@ -124,7 +124,7 @@ class Batcher:
         jobs = [(job.serial, job.bound) for work in step if (job := work.sequence).bound]
         longest = max(bound.memory.tokens.shape[1] for _, bound in jobs)
         candidates = max(bound.memory.copies.shape[1] for _, bound in jobs)
-        length = _round_up(max(longest, candidates // 2 + 1, 32))
+        length = _round_up(max(longest, (candidates + 1) // 2, 32))
         key = gate.config, rows.start, count, length
         if key not in self._stacks:
             sizes = count, length, 2 * length if candidates else 0

@@ -42,19 +42,26 @@ def _size(entry: tuple[Batch, Replay]) -> int:
     return min(max(held, STACK_BYTES // _MAX_GRAPHS), STACK_BYTES)
 
 
-def capture_cuda(step: Replay) -> Replay:
-    """A step only rewrites its own KV slots with the same values, so repeating it is harmless."""
-    warm_up = torch.cuda.Stream()
-    warm_up.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(warm_up):
-        step()  # Triton compiles, and libraries allocate, outside the capture.
-    torch.cuda.current_stream().wait_stream(warm_up)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
-        outputs = step()
+class CudaCapture:
+    """Graphs run one at a time, so they share one pool for their intermediate tensors."""
 
-    def replay() -> Outputs:
-        graph.replay()
-        return outputs
+    def __init__(self) -> None:
+        self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
 
-    return replay
+    def __call__(self, step: Replay) -> Replay:
+        # Triton compiles, and libraries allocate, outside the capture. A step only rewrites its
+        # own KV slots with the same values, so running it once more is harmless.
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):
+            step()
+        torch.cuda.current_stream().wait_stream(self._stream)
+        graph = torch.cuda.CUDAGraph()
+        # Thread-local, because another thread may be loading a checkpoint.
+        with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
+            outputs = step()
+
+        def replay() -> Outputs:
+            graph.replay()
+            return outputs
+
+        return replay

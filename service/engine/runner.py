@@ -6,7 +6,7 @@ from functools import partial
 import torch
 
 from service.engine.batch import Batch, Batcher, Step, is_single
-from service.engine.graphs import Graphs, Outputs, capture_cuda
+from service.engine.graphs import CudaCapture, Graphs, Outputs
 from service.engine.jobs import AnyJob, Generation, Scoring
 from service.engine.kv_cache import KVCache
 from service.engine.sampler import sample
@@ -29,7 +29,7 @@ class Runner:
 
     def __init__(self, decoder: Decoder, cache: KVCache):
         self._decoder, self._cache, self._batcher = decoder, cache, Batcher(decoder)
-        self.graphs = Graphs(capture_cuda) if decoder.device.type == "cuda" else None
+        self.graphs = Graphs(CudaCapture()) if decoder.device.type == "cuda" else None
 
     def run(self, step: Step) -> dict[AnyJob, Rows]:
         """It changes no job, so a step that fails can be run again."""

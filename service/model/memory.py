@@ -43,12 +43,12 @@ class Memory(NamedTuple):
     def blank(self, contexts: int, rows: int, candidates: int) -> "Memory":
         """A memory of the same gate with these sizes, all padding."""
         sizes = rows, rows, candidates, candidates
-        return Memory(
-            *(
-                part.new_full((contexts, size, *part.shape[2:]), _padding(part))
-                for part, size in zip(self, sizes, strict=True)
-            )
+        kv, *rest = (
+            part.new_full((contexts, size, *part.shape[2:]), _padding(part))
+            for part, size in zip(self, sizes, strict=True)
         )
+        # Stored with each head's rows side by side, in the order that attention reads them.
+        return Memory(kv.movedim(1, 4).contiguous().movedim(4, 1), *rest)
 
     def write(self, index: int, one: "Memory") -> None:
         """Replace the context at `index` with `one`, in place."""

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from service.errors import SidegateError
+from service.model.decoder import Decoder
 from service.model.gate import Gate
 from service.training.examples import Group
 from service.training.forward import Batch, split_into_passes, steered_logits
@@ -27,7 +28,6 @@ def fit(
     optimizers = _optimizers(gate)
     uses = Counter(example.context for group in groups for example in group.examples)
     repeats = steps * BATCH_EXAMPLES > uses.total()
-    device = frozen.decoder.device
     batches = _batches(groups, random.Random(seed))
     gate.train()
     for step in range(steps):
@@ -35,7 +35,7 @@ def fit(
         rows, total = sum(group.rows for group in chosen), 0.0
         for part in split_into_passes(chosen):
             batch = Batch.read(frozen, part, repeats, lambda text: repeats or uses[text] > 1)
-            with torch.autocast(device.type, torch.bfloat16, enabled=_has_bfloat16(device)):
+            with _mixed_precision(frozen.decoder):
                 loss = _summed_loss(frozen, gate, batch) / rows
             loss.backward()
             total += loss.item()
@@ -91,8 +91,8 @@ def _batches(groups: Sequence[Group], rng: random.Random) -> Iterator[list[Group
                 batch = []
 
 
-def _has_bfloat16(device: torch.device) -> bool:
-    """Whether the device multiplies bfloat16 natively; emulation is slower than float32."""
-    if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    return bool(torch.cpu._is_avx512_bf16_supported())
+def _mixed_precision(decoder: Decoder) -> torch.autocast:
+    """The decoder's half precision, or bfloat16 on a CPU that does not have to emulate it."""
+    if decoder.dtype != torch.float32:
+        return torch.autocast(decoder.device.type, decoder.dtype)
+    return torch.autocast("cpu", torch.bfloat16, enabled=torch.cpu._is_avx512_bf16_supported())
