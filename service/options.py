@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 PresetName = Literal["small", "code"]
-Quantization = Literal["auto", "int8", "nf4", "none"]
+Quantization = Literal["auto", "int5", "int8", "nf4", "none"]
 Design = Literal["deep", "single"]
 
 DEFAULT_URL = "http://127.0.0.1:8000"

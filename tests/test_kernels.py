@@ -11,7 +11,8 @@ import torch
 import torch.nn.functional as F
 
 from service.model.decoder import rotate
-from service.model.projection import Int8Projection, Norm, Projection
+from service.model.kernels.int8 import unpack
+from service.model.projection import Int5Projection, Int8Projection, Norm, Projection
 
 GPU = "cuda" if torch.cuda.is_available() else "cpu"  # Else Triton's interpreter runs the kernels.
 
@@ -38,6 +39,17 @@ def test_int8_sums_are_exact_at_the_extremes():
     torch.manual_seed(0)
     weight, x = (torch.randint(0, 2, size) * 254.0 - 127 for size in ((70, 128), (5, 128)))
     assert torch.equal(Int8Projection(weight)(x), x @ weight.T)
+
+
+def test_int5_weights_are_close_and_the_same_for_any_row_count():
+    torch.manual_seed(0)
+    weight = torch.randn(100, 200) * torch.rand(100, 1) * torch.linspace(0.05, 1, 200)
+    layer, x = Int5Projection(weight), torch.randn(9, 200)
+    rebuilt = unpack(layer.weight, 100, 200) * layer._scales[:, None]
+    assert relative_error(rebuilt, weight) < 0.05
+    assert relative_error(layer(x), x @ rebuilt.T) < 0.01
+    for rows in (1, 2, 3, 4):
+        assert torch.equal(layer(x[:rows]), layer(x)[:rows])
 
 
 def test_int8_keeps_nan_in_its_own_row_and_zero_at_zero():
@@ -67,6 +79,7 @@ def test_int8_is_right_on_a_cpu_without_vnni(tmp_path):
         "NUMBA_CACHE_DIR": str(tmp_path),
     }
     code = "from tests import test_kernels as t; t.test_int8_sums_are_exact_at_the_extremes()"
+    code += "; t.test_int5_weights_are_close_and_the_same_for_any_row_count()"
     subprocess.run([sys.executable, "-c", code], env=os.environ | target, check=True)
 
 

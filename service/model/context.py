@@ -92,8 +92,9 @@ def _load_encoder(name: str, config: Any, placement: Placement) -> Any:
     if model.main_input_name != "input_ids":
         raise InvalidInput(f"{name} cannot be the context model: it does not read text.")
     model.config.use_cache = False
+    # Reading a context is bound by compute, so fewer bits than 8 would gain nothing.
     # Other architectures may reach into a linear layer's weight, so they stay unquantised.
-    if placement.quantization == "int8" and config.model_type in ARCHITECTURES:
+    if placement.quantization in ("int5", "int8") and config.model_type in ARCHITECTURES:
         for path in [p for p, module in model.named_modules() if isinstance(module, nn.Linear)]:
             model.set_submodule(path, _Int8Linear(model.get_submodule(path), placement))
     for parameter in model.parameters():  # Let go of the memory-mapped checkpoint.

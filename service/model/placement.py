@@ -26,8 +26,8 @@ class Placement:
         if name == "cpu":
             chosen = "int8" if quantization == "auto" else quantization
             return cls(torch.device(name), torch.float32, chosen)
-        if quantization == "int8":
-            raise InvalidInput("int8 runs on the CPU only; on a GPU choose auto, nf4 or none.")
+        if quantization in ("int5", "int8"):
+            raise InvalidInput(f"{quantization} runs on the CPU only; choose auto, nf4 or none.")
         half = torch.bfloat16 if torch.cuda.get_device_capability(name)[0] >= 8 else torch.float16
         return cls(torch.device(name), half, "nf4" if quantization == "auto" else quantization)
 

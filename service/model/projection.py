@@ -90,9 +90,14 @@ class NF4Projection(Projection):
 class Int8Projection(Projection):
     """int8 weights and activations on the CPU; see `kernels.int8`."""
 
+    _peak = 127
+
+    def _pack(self, values: Tensor) -> Tensor:
+        return int8.pack(values.round_().to(torch.int8))
+
     def _keep(self, weight: Tensor) -> None:
-        self._scales = weight.abs().amax(dim=1).clamp(min=1e-30) / 127
-        self.weight = int8.pack((weight / self._scales[:, None]).round_().to(torch.int8))
+        self._scales = weight.abs().amax(dim=1).clamp(min=1e-30) / self._peak
+        self.weight = self._pack(weight / self._scales[:, None])
         self._matrix = self.weight.numpy(), self._scales.numpy()
         gain, eps = (self.norm.gain.numpy(), self.norm.eps) if self.norm else (_NO_GAIN, 0.0)
         self._before = gain, eps, self.swiglu
@@ -111,6 +116,15 @@ class Int8Projection(Projection):
         """The same codes laid out for the backward pass; only training builds them."""
         codes = int8.unpack(self.weight, self.outputs, self.inputs)
         return int8.pack(codes.T).numpy(), np.ones(self.inputs, np.float32)
+
+
+class Int5Projection(Int8Projection):
+    """The same products from 5.25 bits a weight. Decoding is bound by the bytes that it reads."""
+
+    _peak = 124
+
+    def _pack(self, values: Tensor) -> Tensor:
+        return int8.pack5(values)
 
 
 class _Int8Product(torch.autograd.Function):
@@ -142,4 +156,5 @@ FORMATS: dict[str, type[Projection]] = {
     "none": Projection,
     "nf4": NF4Projection,
     "int8": Int8Projection,
+    "int5": Int5Projection,
 }

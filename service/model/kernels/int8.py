@@ -11,9 +11,11 @@ from numba import prange
 from torch import Tensor
 
 from service.model.kernels.intrinsics import (
+    BLOCK,
     GROUP,
     PANEL,
     TILE_ROWS,
+    expand,
     float_from_bits,
     larger_magnitude,
     tile,
@@ -32,10 +34,39 @@ def pack(codes: Tensor) -> Tensor:
     return panels.view(torch.uint8).unflatten(2, (PANEL, 4))
 
 
+def pack5(values: Tensor) -> Tensor:
+    """Round `values` [outputs, inputs], within +-124, to a 5-bit code times a step of 1 to 8.
+
+    The products are int8 weights that take a third fewer bytes to read. Each panel's block of
+    inputs is four planes of low nibbles, a plane of top bits, and each output's step.
+    """
+    outputs, inputs = values.shape
+    blocks = F.pad(values, (0, -inputs % GROUP, 0, -outputs % PANEL)).unflatten(1, (-1, BLOCK))
+    steps = (blocks.abs().amax(dim=2, keepdim=True) / 15.5).ceil_().clamp_(1, 8)
+    codes = (blocks / steps).round_().clamp_(-16, 15).add_(16).to(torch.uint8).view(torch.int32)
+    low, top = codes & 0x0F0F0F0F, (codes >> 4 & 0x01010101) << torch.arange(8, dtype=torch.int32)
+    planes = [low[..., ::2] | low[..., 1::2] << 4, top.sum(dim=2, keepdim=True, dtype=torch.int32)]
+    parts = (
+        part.unflatten(0, (-1, PANEL)).permute(0, 2, 3, 1).flatten(2).contiguous().view(torch.uint8)
+        for part in (torch.cat(planes, dim=2), steps.to(torch.uint8))
+    )
+    return torch.cat(list(parts), dim=2)
+
+
 def unpack(packed: Tensor, outputs: int, inputs: int) -> Tensor:
-    """The inverse of `pack`."""
+    """The int8 codes in the result of `pack` or `pack5`."""
+    if packed.ndim == 3:
+        packed = torch.from_numpy(_expand_all(packed.numpy()))
     rows = packed.transpose(1, 2).flatten(2).flatten(0, 1)
     return rows.bitwise_xor(128).view(torch.int8)[:outputs, :inputs]
+
+
+@kernel()
+def _expand_all(weights: Array) -> Array:
+    out = np.empty((len(weights), weights.shape[1] * BLOCK // 4, PANEL, 4), np.uint8)
+    for panel in range(len(weights)):
+        expand(weights, out[panel : panel + 1], panel)
+    return out
 
 
 @kernel()
@@ -89,12 +120,19 @@ def _multiply_panels(
 ) -> None:
     rows, outputs = out.shape
     sums = np.empty((TILE_ROWS, PANEL), f32)
+    reused = weights.ndim == 3 and rows > TILE_ROWS  # Then a panel is rebuilt once, in the cache.
+    scratch = np.empty((1, reused * codes.shape[1] // 4, PANEL, 4), np.uint8)
     for block in range(0, rows, _ROW_BLOCK):
         for panel in range(first, last):
+            if reused:
+                expand(weights, scratch, panel)
             start = np.uint64(panel * PANEL)
             count = np.uint64(min(PANEL, outputs - panel * PANEL))
             for row in range(block, min(block + _ROW_BLOCK, rows), TILE_ROWS):
-                tile(codes, scales, offsets, weights, sums, row, panel)
+                if reused:
+                    tile(codes, scales, offsets, scratch, sums, row, 0)
+                else:
+                    tile(codes, scales, offsets, weights, sums, row, panel)
                 for r in range(min(TILE_ROWS, rows - row)):
                     for i in range(count):
                         out[row + r, start + i] = sums[r, i] * weight_scales[start + i]
@@ -119,7 +157,8 @@ def project(
 
     An empty `gain` or `residual` is left out.
     """
-    rows, panels, width = x.shape[0], weights.shape[0], 4 * weights.shape[1]
+    rows, panels = x.shape[0], weights.shape[0]
+    width = weights.shape[1] * (BLOCK if weights.ndim == 3 else 4)
     codes = np.empty((rows, width), np.int8)
     scales = np.empty((rows, width // GROUP), f32)
     offsets = np.empty((rows, width // GROUP), np.int32)

@@ -1,6 +1,6 @@
 """The vector code that numba cannot derive from loops, built as LLVM IR for this CPU."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from llvmlite import ir
@@ -19,6 +19,9 @@ GROUP = 64
 PANEL = _LANES * _VECTORS
 """Outputs that one tile computes; its sums must fit the vector registers."""
 TILE_ROWS = 4
+BLOCK = 32
+"""Inputs of one output that share a multiplier in 5-bit weights."""
+BLOCK_BYTES = 21 * PANEL
 
 _I8, _I16, _I32, _I64, _F32 = *map(ir.IntType, (8, 16, 32, 64)), ir.FloatType()
 _INTS, _FLOATS = ir.VectorType(_I32, _LANES), ir.VectorType(_F32, _LANES)
@@ -65,11 +68,66 @@ def _dot4(b: ir.IRBuilder, sums: ir.Value, unsigned: ir.Value, signed: ir.Value)
     return sums
 
 
+def _prefetch(b: ir.IRBuilder, start: ir.Value, size: int) -> None:
+    for line in range(0, size, 64):
+        ahead = b.gep(start, [_I64(_PREFETCH_BYTES + line)])
+        _call(b, "llvm.prefetch.p0", ir.VoidType(), ahead, _I32(0), _I32(3), _I32(1))
+
+
+_Quads = Iterator[tuple[ir.Value, list[ir.Value]]]
+"""Emits a loop over one group. It yields the first of each four inputs, and their weights."""
+
+
+def _int8_quads(b: ir.IRBuilder, weights: ir.Value, group: ir.Value) -> _Quads:
+    with cgutils.for_range(b, _I64(GROUP // 4)) as quad:
+        column = b.mul(quad.index, _I64(4))
+        start = b.gep(weights, [b.mul(b.add(b.mul(group, _I64(GROUP)), column), _I64(PANEL))])
+        _prefetch(b, start, 4 * PANEL)
+        yield column, [_load(b, start, _I64(4 * _LANES * v), _INTS) for v in range(_VECTORS)]
+
+
+def _int5_quads(b: ir.IRBuilder, weights: ir.Value, group: ir.Value) -> _Quads:
+    """The same bytes as `_int8_quads` gives, rebuilt in registers; `int8.pack5` has the layout."""
+    shorts = ir.VectorType(_I16, 2 * _LANES)
+
+    def every(value: int) -> ir.Value:
+        return _INTS([value] * _LANES)
+
+    with cgutils.for_range(b, _I64(GROUP // BLOCK)) as block:
+        index = b.add(b.mul(group, _I64(GROUP // BLOCK)), block.index)
+        start = b.gep(weights, [b.mul(index, _I64(BLOCK_BYTES))])
+        _prefetch(b, start, BLOCK_BYTES)
+        steps = []
+        for v in range(_VECTORS):
+            step = _load(b, start, _I64(20 * PANEL + _LANES * v), ir.VectorType(_I8, _LANES))
+            step = b.mul(b.zext(step, _INTS), every(0x00010001))
+            sixteen = b.shl(b.or_(step, b.shl(step, every(8))), every(4))
+            steps.append((b.bitcast(step, shorts), b.sub(every(-0x7F7F7F80), sixteen)))
+        for quad in range(BLOCK // 4):
+            vectors = []
+            for v, (step, shift) in enumerate(steps):
+                low, high = (
+                    _load(b, start, _I64(4 * (PANEL * plane + _LANES * v)), _INTS)
+                    for plane in (quad // 2, 4)
+                )
+                low = b.and_(b.lshr(low, every(quad % 2 * 4)), every(0x0F0F0F0F))
+                high = (b.shl if quad < 4 else b.lshr)(high, every(abs(quad - 4)))
+                codes = b.bitcast(b.or_(low, b.and_(high, every(0x10101010))), shorts)
+                vectors.append(
+                    b.add(b.bitcast(b.mul(codes, step), _INTS), shift)
+                )  # No byte carries.
+            yield b.add(b.mul(block.index, _I64(BLOCK)), _I64(4 * quad)), vectors
+
+
+def _panel(b: ir.IRBuilder, weights: Any, panel: ir.Value) -> ir.Value:
+    size = b.udiv(weights.nitems, b.extract_value(weights.shape, 0))
+    return b.gep(weights.data, [b.mul(panel, size)])
+
+
 def _emit_tile(b: ir.IRBuilder, rows: int, arrays: list[Any], row: Any, panel: Any) -> None:
-    codes, scales, offsets, weights, out = (array.data for array in arrays)
-    groups = b.extract_value(arrays[1].shape, 1)
-    width = b.mul(groups, _I64(GROUP))
-    weights = b.gep(weights, [b.mul(panel, b.mul(width, _I64(PANEL)))])
+    codes, scales, offsets, _, out = (array.data for array in arrays)
+    groups, weights = b.extract_value(arrays[1].shape, 1), _panel(b, arrays[3], panel)
+    quads = _int5_quads if len(arrays[3].shape.type) == 3 else _int8_quads
     cells = [(r, v) for r in range(rows) for v in range(_VECTORS)]
     totals = {cell: cgutils.alloca_once_value(b, _FLOATS(None)) for cell in cells}
     sums = {cell: cgutils.alloca_once(b, _INTS) for cell in cells}
@@ -78,14 +136,7 @@ def _emit_tile(b: ir.IRBuilder, rows: int, arrays: list[Any], row: Any, panel: A
         at = [b.add(b.mul(b.add(row, _I64(r)), groups), group.index) for r in range(rows)]
         for r, v in cells:
             b.store(_splat(b, _load(b, offsets, at[r], _I32)), sums[r, v])
-        with cgutils.for_range(b, _I64(GROUP // 4)) as quad:
-            column = b.mul(quad.index, _I64(4))
-            start = b.mul(b.add(b.mul(group.index, _I64(GROUP)), column), _I64(PANEL))
-            block = b.gep(weights, [start])
-            for line in range(0, 4 * PANEL, 64):
-                ahead = b.gep(block, [_I64(_PREFETCH_BYTES + line)])
-                _call(b, "llvm.prefetch.p0", ir.VoidType(), ahead, _I32(0), _I32(3), _I32(1))
-            vectors = [_load(b, block, _I64(4 * _LANES * v), _INTS) for v in range(_VECTORS)]
+        for column, vectors in quads(b, weights, group.index):
             for r, v in cells:
                 four = _load(b, codes, b.add(b.mul(at[r], _I64(GROUP)), column), _I32)
                 b.store(_dot4(b, b.load(sums[r, v]), vectors[v], _splat(b, four)), sums[r, v])
@@ -106,7 +157,7 @@ def tile(
 
     Every row is summed in the same order whatever its neighbours, so results do not depend on
     the batch. All arrays are C-contiguous: `codes` int8 [rows, inputs]; `scales` float32 and
-    `offsets` int32 [rows, groups]; `weights` uint8 [panels, inputs / 4, PANEL, 4]; `out` float32
+    `offsets` int32 [rows, groups]; `weights` uint8 from `int8.pack` or `int8.pack5`; `out` float32
     [TILE_ROWS, PANEL].
     """
 
@@ -119,6 +170,22 @@ def tile(
                 _emit_tile(b, rows, arrays, args[5], args[6])
 
     return types.void(codes, scales, offsets, weights, out, types.int64, types.int64), emit
+
+
+@intrinsic
+def expand(_: Any, weights: Any, out: Any, panel: Any) -> Any:
+    """Write one panel of 5-bit `weights` to `out` [1, inputs / 4, PANEL, 4] as 8-bit ones."""
+
+    def emit(context: Any, b: ir.IRBuilder, signature: Any, args: Any) -> None:
+        weights, out = _arrays(context, b, signature, args)
+        start = _panel(b, weights, args[2])
+        with cgutils.for_range(b, b.udiv(out.nitems, _I64(GROUP * PANEL))) as group:
+            for column, vectors in _int5_quads(b, start, group.index):
+                at = b.mul(b.add(b.mul(group.index, _I64(GROUP)), column), _I64(PANEL))
+                for v, vector in enumerate(vectors):
+                    _store(b, vector, out.data, b.add(at, _I64(4 * _LANES * v)))
+
+    return types.void(weights, out, types.int64), emit
 
 
 @intrinsic
