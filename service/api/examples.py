@@ -24,7 +24,7 @@ GENERATE_RESPONSE: dict[str, Any] = {
     "content": {
         "text/event-stream": {
             "schema": {"type": "string"},
-            "example": 'event: token\ndata: {"text":"Port","id":15289}\n\n'
+            "example": 'event: token\ndata: {"text":"Port","id":16870}\n\n'
             'event: done\ndata: {"text":"Porto","finish_reason":"stop",...}\n\n',
         }
     },

@@ -1,0 +1,164 @@
+"""The real small models, and the gate that ships with them."""
+
+import json
+import re
+import shlex
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from alignment.merging import merge
+from benchmarks.forks import noisy_fork, save_fork, scramble, smollm2
+from service.admin_client import AdminClient
+from service.bench.process import running_server
+from service.client import Client
+from service.engine.engine import Engine
+from service.errors import SidegateError
+from service.options import DEFAULT_URL, PRESETS, EngineOptions
+from service.store.gates import load_gate
+from service.training.recipe.tasks import FAMILIES
+from service.training.run import recipe_tasks
+from tests.parts import (
+    RECORD,
+    assert_same_answer,
+    fresh_gate,
+    generate,
+    generate_together,
+    load_pair,
+    logits_of,
+    request,
+    sidegate,
+)
+from tests.test_engine import three_paths
+from tests.test_gate import assert_import_equals_the_formula, cross_gate_state
+
+SMALL = PRESETS["small"]
+PROSE = (
+    "The harbour froze late that year, and the ferry kept running until the middle of January. "
+    "People who had never taken it came down to the quay just to watch it break the thin ice."
+)
+REQUESTS = [
+    request(context="Return the city. Answer in JSON.", max_new_tokens=6),
+    request(context="Return the drink, in capitals.", max_new_tokens=3),
+    request("Name a planet.", "", max_new_tokens=8),
+    request(PROSE, "Be polite.", template=False, temperature=0.7, seed=1, max_new_tokens=8),
+]
+
+
+@pytest.fixture(scope="module")
+def pairs():
+    return {q: load_pair(SMALL.content_model, SMALL.context_model, q) for q in ("none", "int8")}
+
+
+def shipped(models):
+    engine = Engine(models, EngineOptions(kv_tokens=2048))
+    engine.activate(load_gate(SMALL.gate))
+    return engine
+
+
+@pytest.fixture(scope="module")
+def url():
+    with running_server("--admin-key=k") as (url, _):
+        yield url
+
+
+@torch.no_grad()
+def test_logits_equal_transformers_and_int8_stays_close(pairs):
+    tokens = pairs["none"].content.prompts.prompt(PROSE)
+    oracle = AutoModelForCausalLM.from_pretrained(SMALL.content_model, dtype=torch.float32)
+    expected = oracle(torch.tensor([tokens])).logits[0]
+    with Engine(pairs["none"]) as engine:
+        for gate in (None, fresh_gate(pairs["none"], "deep"), fresh_gate(pairs["none"], "single")):
+            torch.testing.assert_close(logits_of(engine, tokens, gate), expected, atol=2e-3, rtol=0)
+    with Engine(pairs["int8"]) as engine:
+        rounded, exact = logits_of(engine, tokens).log_softmax(1), expected.log_softmax(1)
+    assert torch.nn.functional.kl_div(rounded, exact, reduction="batchmean", log_target=True) < 0.03
+
+
+def test_an_imported_gate_equals_the_reference_formula(pairs, tmp_path):
+    assert_import_equals_the_formula(
+        pairs["none"], cross_gate_state(960, 576, 15, 5), tmp_path, 2e-3
+    )
+
+
+@pytest.mark.parametrize(("quantization", "tolerance"), [("none", 1e-3), ("int8", 0.3)])
+def test_every_path_gives_the_same_log_probabilities(pairs, quantization, tolerance):
+    with shipped(pairs[quantization]) as engine:
+        alone = [engine.generate(one).result() for one in REQUESTS]
+        assert generate(engine, context="Return the job.").usage.cached_content_tokens > 0
+        for done, expected in zip(generate_together(engine, REQUESTS), alone, strict=True):
+            assert_same_answer(done, expected, tolerance)
+        paths = three_paths(engine, "small", "Return the job. Answer in JSON.", max_new_tokens=7)
+    assert (paths - paths[0]).abs().max() < tolerance
+
+
+def test_the_shipped_gate_follows_phrasings_and_values_that_it_never_saw(pairs):
+    assert sum(path.stat().st_size for path in SMALL.gate.iterdir()) <= 20e6
+    tasks = recipe_tasks(pairs["int8"], seed=2027, held_out=True)
+    examples = [tasks.one(family) for family in FAMILIES for _ in range(15)]
+    requests = [
+        request(e.content, e.context, max_new_tokens=24, ignore_eos=False) for e in examples
+    ]
+    with shipped(pairs["int8"]) as engine:
+        answers = generate_together(engine, requests)
+    right = sum(done.text == e.target for done, e in zip(answers, examples, strict=True))
+    assert right >= 0.6 * len(examples)
+
+
+def test_an_unrelated_context_leaves_prose_nearly_alone(url):
+    with Client(url) as client:
+        result = client.ablate(PROSE, "You are friendly and concise.")
+    assert result.loss_with_context < result.loss_without_context + 0.2
+
+
+def test_the_first_request_in_the_readme_prints_what_the_readme_shows(url):
+    readme = (Path(__file__).parents[1] / "README.md").read_text()
+    command, shown = re.search(
+        r"```sh\n(curl .*?)```\s*```text\n(.*?)```", readme, re.DOTALL
+    ).groups()
+    arguments = shlex.split(command.replace("\\\n", "").replace(DEFAULT_URL, url))
+    output = subprocess.check_output(arguments, text=True)
+    actual, expected = (re.findall(r'"text":".*?",', text) for text in (output, shown))
+    assert actual == expected != []
+
+
+def test_the_commands_show_that_the_context_matters(url):
+    done = sidegate(
+        "ablate", "--context=Return the job.", RECORD, "--target=florist", "--json", "--url", url
+    )
+    result = json.loads(done.stdout)
+    assert result["loss_with_context"] < 0.5 < 2 < result["loss_with_decoy_context"]
+    done = sidegate(
+        "generate", "--context=Return the job.", RECORD, "--temperature=0", "--url", url
+    )
+    assert done.stdout == "florist\n"
+
+
+def test_a_merged_fork_chats_and_passes_the_canary_only_in_the_bases_frame(url, tmp_path):
+    base, instruct = smollm2("360M")
+    fork = save_fork(scramble(noisy_fork(base, 0.03))[0], base, tmp_path / "fork")
+    merge(base, instruct, fork, tmp_path / "a")
+    merge(base, instruct, fork, tmp_path / "b", g=tmp_path / "a" / "g.map", frame="base")
+
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "a")
+    question = [{"role": "user", "content": "What is the capital of France?"}]
+    prompt = tokenizer.apply_chat_template(
+        question, add_generation_prompt=True, return_tensors="pt"
+    )
+    model = AutoModelForCausalLM.from_pretrained(tmp_path / "a", dtype=torch.float32)
+    assert tokenizer.decode(model.generate(**prompt, max_new_tokens=40)[0]).endswith(
+        "Paris.<|im_end|>"
+    )
+
+    with AdminClient(url, "k") as admin, Client(url) as app:
+        for name in "ab":
+            admin.publish(tmp_path / name, name)
+        with pytest.raises(SidegateError, match="--frame base"):
+            admin.activate("a")
+        admin.activate("b")
+        done = app.generate(RECORD, "Return the job.", temperature=0)
+        admin.rollback()
+    assert (done.text, done.checkpoints.content) == ("florist", "b")
