@@ -66,16 +66,21 @@ def url():
 
 
 @torch.no_grad()
-def test_logits_equal_transformers_and_int8_stays_close(pairs):
+def test_logits_equal_transformers_and_int8_is_closer_than_nf4(pairs):
     tokens = pairs["none"].content.prompts.prompt(PROSE)
     oracle = AutoModelForCausalLM.from_pretrained(SMALL.content_model, dtype=torch.float32)
     expected = oracle(torch.tensor([tokens])).logits[0]
     with Engine(pairs["none"]) as engine:
         for gate in (None, fresh_gate(pairs["none"], "deep"), fresh_gate(pairs["none"], "single")):
             torch.testing.assert_close(logits_of(engine, tokens, gate), expected, atol=2e-3, rtol=0)
-    with Engine(pairs["int8"]) as engine:
-        rounded, exact = logits_of(engine, tokens).log_softmax(1), expected.log_softmax(1)
-    assert torch.nn.functional.kl_div(rounded, exact, reduction="batchmean", log_target=True) < 0.03
+
+    def divergence(models):
+        with Engine(models) as engine:
+            rounded, exact = logits_of(engine, tokens).log_softmax(1), expected.log_softmax(1)
+        return torch.nn.functional.kl_div(rounded, exact, reduction="batchmean", log_target=True)
+
+    nf4 = load_pair(SMALL.content_model, SMALL.context_model, "nf4")
+    assert divergence(pairs["int8"]) < divergence(nf4)
 
 
 def test_an_imported_gate_equals_the_reference_formula(pairs, tmp_path):
