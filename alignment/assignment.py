@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 
 from alignment.compute import Products
-from alignment.tensors import Array, chunks
+from alignment.tensors import Array, chunks, sample_rows
 
 Solver = Literal["subset", "argmax", "scipy"]
 """The costliest step that was needed: a proof from a few columns, full rows, or a search."""
@@ -99,7 +99,7 @@ def gain_rows(blocks: Sequence[Block], rows: Array, products: Products) -> Array
 
 def similarity(blocks: Sequence[Block], order: Array, products: Products) -> tuple[float, float]:
     """On a sample of units: the cosine to their matches, and its lead over the best rival's."""
-    rows = np.unique(np.linspace(0, len(order) - 1, 16).astype(np.int64))
+    rows = sample_rows(len(order))
     own_norms, norms = _norms(b.reference[rows] for b in blocks), _norms(b.source for b in blocks)
     cosines = gain_rows(blocks, rows, products) / np.sqrt(np.outer(own_norms, norms) + 1e-30)
     matched = cosines[np.arange(len(rows)), order[rows]]

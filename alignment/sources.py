@@ -15,7 +15,7 @@ from alignment.fitting import fit_checkpoints
 from alignment.layers import compare
 from alignment.map import Map
 from alignment.output import Layout
-from alignment.tensors import TORCH_NAMES, Array, Reader, Rows
+from alignment.tensors import TORCH_NAMES, Array, Reader, Rows, sample_rows
 from alignment.vocabulary import Vocabulary
 
 _SAME_FRAME = 0.6  # One sign flip in two, or one head in two out of place, leaves 0.5.
@@ -130,12 +130,10 @@ class Sources:
 
     def _require_one_frame(self) -> None:
         """instruct - base is a chat vector only if the two share their coordinates."""
-        roles = self.base.roles.items()
-        for name in (
-            name for name, role in roles if role.layer is not None and len(role.axes) == 2
-        ):
-            count = self.base.tensors[name].shape[0]
-            rows = np.unique(np.linspace(0, count - 1, 16).astype(np.int64))
+        for name, role in self.base.roles.items():
+            if role.layer is None or len(role.axes) != 2:
+                continue
+            rows = sample_rows(self.base.tensors[name].shape[0])
             pair = self.base.read(name, rows), self.instruct.read(name, rows)
             if (cosine := compare([pair]).cosine) < _SAME_FRAME:
                 raise AlignmentError(

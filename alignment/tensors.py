@@ -68,6 +68,11 @@ def chunks(shape: tuple[int, ...], scale: int = 1) -> list[slice]:
     return [slice(start, min(start + step, shape[0])) for start in range(0, shape[0], step)]
 
 
+def sample_rows(count: int) -> Array:
+    """Up to sixteen of `count` rows, evenly spread."""
+    return np.unique(np.linspace(0, count - 1, 16).astype(np.int64))
+
+
 @dataclass(frozen=True)
 class Stored:
     shape: tuple[int, ...]

@@ -45,9 +45,9 @@ class Startup:
 
     def restore(self, store: Store) -> Choice:
         """The store's choice for these models. A new --gate overrides its gate."""
-        choice = store.choice(self.key)
         if self.reset:
             return Choice()
+        choice = store.choice(self.key)
         if self.given_digest in (None, choice.given_gate):
             return choice
         return Choice(active=Selection(content=choice.active.content))
