@@ -19,7 +19,7 @@ def main(path: Path) -> None:
     text, small = path.read_text(encoding="utf-8"), PRESETS["small"]
     starts = range(0, min(len(text), PASSAGES * CHARACTERS), CHARACTERS)
     items = [AblateRequest(content=text[start : start + CHARACTERS]) for start in starts]
-    for quantization in ("none", "int8", "int5", "nf4"):
+    for quantization in ("none", "int8", "int5", "int4", "nf4"):
         models = ModelPair.load(
             ModelOptions(small.content_model, small.context_model, quantization, "cpu")
         )

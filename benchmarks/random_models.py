@@ -49,9 +49,10 @@ def make_tokenizer(size: int) -> Any:
 def save_random_gate(pair: ModelPair, design: Design, folder: Path, seed: int = 0) -> None:
     torch.manual_seed(seed)
     gate = Gate(pair.gate_config(design))
+    gate.open()
     for parameter in gate.parameters():
         if not parameter.any():
-            torch.nn.init.normal_(parameter, std=0.1)
+            torch.nn.init.normal_(parameter, std=min(0.1, 4 / parameter.shape[-1]))
     manifest = Manifest(
         gate=gate.config, fit=Fit.of(pair), max_context_tokens=256, modes=("chat", "raw")
     )
@@ -70,18 +71,20 @@ def _llama(width: int, mlp: int, layers: int, heads: int, kv_heads: int, **more:
     return LlamaConfig(**sizes, **more)
 
 
+SHAPES = {
+    "content": _llama(4096, 11008, 32, 32, 32, vocab_size=32256),
+    "context": _llama(3072, 8192, 28, 24, 8, vocab_size=128256, tie_word_embeddings=True),
+}
+
+
 def main(root: Path) -> None:
-    shapes = {
-        "content": _llama(4096, 11008, 32, 32, 32, vocab_size=32256),
-        "context": _llama(3072, 8192, 28, 24, 8, vocab_size=128256, tie_word_embeddings=True),
-    }
-    for name, config in shapes.items():
+    for name, config in SHAPES.items():
         with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
             model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
         model.save_pretrained(root / name)
         make_tokenizer(config.vocab_size).save_pretrained(root / name)
         del model
-    content, context, gate = (str(root / name) for name in (*shapes, "gate"))
+    content, context, gate = (str(root / name) for name in (*SHAPES, "gate"))
     save_random_gate(ModelPair.load(ModelOptions(content, context)), "deep", Path(gate))
     print(f"sidegate bench --preset code --content-model {content}", end=" ")
     print(f"--context-model {context} --gate {gate}")

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 PresetName = Literal["small", "code"]
-Quantization = Literal["auto", "int5", "int8", "nf4", "none"]
+Quantization = Literal["auto", "int4", "int5", "int8", "nf4", "none"]
 Design = Literal["deep", "single"]
 
 DEFAULT_URL = "http://127.0.0.1:8000"
@@ -34,6 +34,11 @@ PRESETS: dict[PresetName, Preset] = {
 }
 
 
+def preset_gate(name: PresetName, store: Path) -> Path:
+    """The folder of the preset's gate, which a first start may have yet to train."""
+    return PRESETS[name].gate or store / "gates" / name
+
+
 @dataclass(frozen=True)
 class ModelOptions:
     """Which models to load, and how. Each model is a hub id or a folder."""
@@ -56,6 +61,8 @@ class EngineOptions:
     chunk_tokens: int | None = None
     """Prompt tokens read in one step, which bounds the gap between other streams' tokens."""
     kv_tokens: int | None = None
+    speculate: bool = True
+    """Check guesses that are copied from the prompt, several to a step."""
     context_cache_bytes: int = 256 << 20
     max_memory: int | None = None
     """Bytes that the weights and caches may take on the content model's device."""

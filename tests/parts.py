@@ -4,24 +4,35 @@ import json
 import subprocess
 import sys
 import time
+from importlib import import_module
 from unittest.mock import patch
 
+import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.random_models import make_tokenizer
 from service.engine import canary
-from service.engine.jobs import Scoring, Steer
+from service.engine.jobs import Scoring
+from service.engine.requests import JobBuilder
 from service.model.gate import Gate
 from service.model.pair import ModelPair
 from service.options import ModelOptions
 from service.schemas import AblateRequest, GenerateRequest
 from service.store.gates import Checkpoint
 from service.store.manifest import Fit, Manifest
+from service.training.frozen import FrozenStates
+from service.training.trainer import Trainer
 
+GPU = "cuda" if torch.cuda.is_available() else "cpu"  # Else Triton's interpreter runs the kernels.
 RECORD = "name: Ines, city: Porto, job: florist, hobby: rowing, drink: cocoa"
 WORDS = ("red", "green", "blue")
 ROWS = [(f"Say {word}.", f"item {index}", word) for word in WORDS for index in range(8)]
+
+
+def triton_kernels(name):
+    pytest.importorskip("triton")
+    return import_module(f"service.model.kernels.{name}_cuda")
 
 
 def tiny_model(kind="llama", seed=0, **overrides):
@@ -68,6 +79,12 @@ def fresh_gate(models, design):
     return Checkpoint("fresh", gate, manifest)
 
 
+def fit(models, design, plan, cache):
+    """Each step's loss."""
+    gate = Gate(models.gate_config(design)).to(models.content.decoder.device)
+    return list(Trainer(FrozenStates(models, gate.config, cache), gate, plan, 0).steps())
+
+
 def runner_of(engine):
     return engine.loop.runner(engine.deployment.models.content)
 
@@ -75,6 +92,12 @@ def runner_of(engine):
 def install(engine, checkpoint):
     canary.check(engine, engine.deployment.models, checkpoint)
     engine.activate(checkpoint)
+
+
+def steer_of(engine, checkpoint, context, content=RECORD):
+    return (
+        JobBuilder(engine.deployment.models).generation(request(content, context), checkpoint).steer
+    )
 
 
 def scoring(engine, prompt, steer, answer):
@@ -94,7 +117,7 @@ def logits_of(engine, tokens, checkpoint=None, context="Return the job."):
         seen.append(outputs[0])
         return outputs
 
-    steer = checkpoint and Steer(checkpoint, context, 1)
+    steer = checkpoint and steer_of(engine, checkpoint, context, "job")
     with patch.object(runner, "forward", spy):
         scoring(engine, tokens[:1], steer, [*tokens[1:], 0])
     return torch.cat(seen)

@@ -45,6 +45,24 @@ def test_files_as_people_save_them_read_the_same(tmp_path, name, text):
     assert [(e.context, e.content, e.target) for e in read(tmp_path, name, text)] == ROWS
 
 
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.jsonl", '{"context": "a", "content": "b", "id": 1, "family": "f"}'),
+        ("a.jsonl", '{"context": "a", "content": "b", "target": null, "task": "f"}'),
+        (
+            "a.jsonl",
+            '{"messages": [{"role": "system", "content": "a"}, {"role": "user", "content": "b"}], "family": "f"}',
+        ),
+        ("a.csv", "Context,Content,Category\na,b,f"),
+        ("a.csv", "context,content,target,family\na,b, ,f"),
+    ],
+)
+def test_a_row_may_leave_its_target_to_the_teacher(tmp_path, name, text):
+    [example] = read(tmp_path, name, text)
+    assert (example.context, example.content, example.target, example.family) == ("a", "b", "", "f")
+
+
 def test_a_conversation_gives_one_example_per_assistant_turn(tmp_path):
     turns = [("user", "a"), ("assistant", "A"), ("user", "b\u2028"), ("assistant", "B")]
     messages = [{"role": role, "content": text} for role, text in [("system", "Shout."), *turns]]
@@ -58,13 +76,15 @@ def test_a_conversation_gives_one_example_per_assistant_turn(tmp_path):
     [
         (
             "a.jsonl",
-            '{"context": "a", "content": "b"}\n\n{oops',
-            "(?s)line 1: the target is missing.*line 3: not JSON",
+            '{"context": "a", "target": "b"}\n\n{oops',
+            "(?s)line 1: the content is missing.*line 3: not JSON",
         ),
         ("a.jsonl", '{"context": " ", "content": "b", "target": "c"}', "context is empty"),
         ("a.jsonl", '{"context": "a", "content": 1, "target": "c"}', "content must be text"),
         ("a.jsonl", r'{"context": "a", "content": "\ud800", "target": "c"}', "surrogate"),
         ("a.jsonl", '{"context": "a", "instruction": "b", "target": "c"}', "two fields"),
+        ("a.jsonl", '{"context": "a", "content": "b", "traget": "c"}', "if 'traget' holds it"),
+        ("a.csv", "context,content,Expected answer\na,b,c", "line 2: there is no target"),
         ("a.jsonl", "1\n" * 15, "5 more"),
         ("a.jsonl", "\n", "no examples"),
         ("a.csv", "a,b,c\n1,2,3\n", "no header"),

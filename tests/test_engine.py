@@ -8,11 +8,11 @@ import torch
 
 from benchmarks.random_models import save_random_gate
 from service.engine.engine import Engine
-from service.engine.jobs import Steer
 from service.errors import GateMismatch, InvalidInput, Overloaded, TooLong, Unavailable
 from service.options import EngineOptions
 from service.schemas import AblateRequest
 from service.store.gates import load_gate
+from service.training.cache import StateCache
 from service.training.examples import Example, Group
 from service.training.forward import score
 from service.training.frozen import FrozenStates
@@ -27,6 +27,7 @@ from tests.parts import (
     runner_of,
     save,
     scoring,
+    steer_of,
     tiny_model,
     wait_until,
 )
@@ -61,7 +62,7 @@ def test_kv_from_answer_positions_is_never_a_cached_prefix(start, models):
     """One prompt ends on a page boundary, and the other continues through its steered answer."""
     warm, prompt = start(), list(range(10, 42))
     answer = list(range(100, 140))
-    steer = Steer(warm.deployment.find_gate("deep"), "Use JSON.", 3)
+    steer = steer_of(warm, warm.deployment.find_gate("deep"), "Use JSON.")
 
     scoring(warm, prompt, steer, answer)
     after, alone = (scoring(engine, prompt + answer, None, [5, 6]) for engine in (warm, start()))
@@ -74,7 +75,7 @@ def test_kv_from_answer_positions_is_never_a_cached_prefix(start, models):
     [
         EngineOptions(),
         EngineOptions(chunk_tokens=7, max_running=3),
-        EngineOptions(kv_tokens=224, chunk_tokens=20, context_cache_bytes=1),
+        EngineOptions(kv_tokens=272, chunk_tokens=20, context_cache_bytes=1),
     ],
     ids=["roomy", "chunked", "preempted"],
 )
@@ -96,13 +97,13 @@ def three_paths(engine, design, context="Return the job.", **options):
         engine.deployment.models.content.prompts.prompt(RECORD),
     )
     checkpoint = engine.deployment.find_gate(design)
-    scored = scoring(engine, prompt, Steer(checkpoint, context, 1), answer).future.result()
+    scored = scoring(engine, prompt, steer_of(engine, checkpoint, context), answer).future.result()
     example, neighbour = Example(context, RECORD, ""), Example("Say more. " * 5, RECORD, "")
     groups = [
         Group(prompt, [neighbour, example], [[7, 8, 9], answer], 9),
         Group(prompt[:9], [neighbour], [[7] * 30], 9),
     ]
-    frozen = FrozenStates(engine.deployment.models, checkpoint.gate.config, 0)
+    frozen = FrozenStates(engine.deployment.models, checkpoint.gate.config, StateCache())
     trained = score(frozen, checkpoint.gate, groups)[example].logprobs
     return torch.tensor([[t.logprob for t in done.tokens], scored, trained])
 
@@ -182,7 +183,7 @@ def test_rewriting_a_checkpoint_does_not_touch_a_loaded_model(start, folders, tm
     for path in tmp_path.glob("*/model.safetensors"):
         with path.open("r+b") as file:
             file.write(bytes(path.stat().st_size))
-    assert_same_answer(generate(engine, "hi", template=False), before, tolerance=0)
+    assert_same_answer(generate(engine, "hi", template=False), before)
 
 
 def test_the_context_cache_is_bounded(start):

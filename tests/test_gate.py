@@ -5,8 +5,8 @@ from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
 from benchmarks.random_models import make_tokenizer, save_random_gate
 from service.engine.engine import Engine
+from service.engine.requests import JobBuilder
 from service.errors import GateMismatch, InvalidInput
-from service.model.features import read_features
 from service.store.gates import load_gate
 from service.store.imports import import_single_gate
 from tests.parts import (
@@ -102,15 +102,69 @@ def test_an_empty_or_blank_context_bypasses_the_gate_exactly(engine, models):
         assert done.checkpoints.gate is None
 
 
-def test_a_word_can_be_copied_with_and_without_its_space(models):
-    tokenizer = models.content.tokenizer
-    features = read_features(models.content, models.context, "deep", ["Zorbu is our Kestrel."])[0]
-    pairs = {(token, previous) for token, previous, _ in features.copies.tolist()}
-    for spelling in ("Zorbu", " Zorbu", "Kestrel", " Kestrel"):
-        tokens = tokenizer.encode(spelling)
-        assert tokens[0] in {token for token, _ in pairs}
-        assert set(zip(tokens[1:], tokens, strict=False)) <= pairs
-    assert len(features.states) == len(tokenizer.encode("Zorbu is our Kestrel."))
+def test_a_word_of_either_text_can_be_copied_in_any_case_with_or_without_its_space(models):
+    tokenizer, words = (
+        models.content.tokenizer,
+        models.content.speller("Give the job.", "JOB: Pilot"),
+    )
+    spelt = [
+        [tokenizer.decode([t for t in form[1:] if t >= 0]) for form in word]
+        for word in words.spellings.tolist()
+    ]
+    assert [word[0] for word in spelt] == [
+        "Give",
+        "the",
+        "job",
+        ".",
+        "\n",
+        "JOB",
+        ":",
+        "Pilot",
+        "\n",
+    ]
+    assert spelt[7] == ["Pilot", " Pilot", "PILOT", " PILOT", "pilot", " pilot", "Pilot", " Pilot"]
+    assert words.links[:, 0].tolist() == [-1, -1, 5, -1, -1, 2, -1, -1, -1]
+    assert words.spellings[7, 0, 0] == tokenizer.encode(":")[-1]
+
+
+def test_the_two_streams_keys_and_values_are_independent_of_each_other(start):
+    def cached(content, context):
+        engine = start()
+        job = JobBuilder(engine.deployment.models).generation(
+            request(content, context), engine.deployment.gate
+        )
+        seen = {}
+
+        def look(_):
+            for name, text, length in (
+                ("prompt", job, job.boundary),
+                ("context", job.instruction, len(job.instruction.tokens)),
+            ):
+                slots = (torch.tensor(text.pages)[:, None] * 16 + torch.arange(16)).flatten()
+                seen[name] = torch.stack(engine.loop._cache._layers)[:, :, :, slots[:length]]
+
+        job._on_token = look
+        engine.loop.submit([job])
+        job.future.result()
+        return seen | {"memory": job.bound.memory.kv}
+
+    first, other_context, other_content = (
+        cached(*texts)
+        for texts in ((RECORD, "Use JSON."), (RECORD, "Give the job."), ("JSON", "Use JSON."))
+    )
+    torch.testing.assert_close(first["prompt"], other_context["prompt"])
+    for part in ("context", "memory"):
+        torch.testing.assert_close(first[part], other_content[part])
+
+
+@torch.no_grad()
+def test_a_llama_context_model_has_the_states_that_transformers_gives(models):
+    sequences = [[5, 6, 7], list(range(10, 90))]
+    oracle = AutoModel.from_pretrained(models.context.name)
+    for tokens, states in zip(sequences, models.context.read(sequences), strict=True):
+        layers = oracle(torch.tensor([tokens]), output_hidden_states=True).hidden_states
+        expected = torch.stack([layers[index][0] for index in (0, 2, -1)], dim=1)
+        torch.testing.assert_close(states, expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("quantization", ["int8", "nf4"])

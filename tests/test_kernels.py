@@ -4,17 +4,27 @@ import os
 import platform
 import subprocess
 import sys
-from importlib import import_module
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
-import torch.nn.functional as F
 
-from service.model.decoder import rotate
+from service.model.attention import SHORT_RUN, Places, attend_densely, rotate, tiles
+from service.model.kernels import int4, paged_cpu
 from service.model.kernels.int8 import unpack
-from service.model.projection import Int5Projection, Int8Projection, Norm, Projection
+from service.model.projection import (
+    Int4Projection,
+    Int5Projection,
+    Int8Projection,
+    NF4Projection,
+    Norm,
+    Projection,
+)
+from service.training.branches import Branch, Branches
+from tests.parts import GPU, triton_kernels
 
-GPU = "cuda" if torch.cuda.is_available() else "cpu"  # Else Triton's interpreter runs the kernels.
+HALF = torch.float16 if GPU == "cpu" else torch.bfloat16  # The interpreter has no bfloat16.
 
 
 def relative_error(actual, expected):
@@ -83,52 +93,119 @@ def test_int8_is_right_on_a_cpu_without_vnni(tmp_path):
     subprocess.run([sys.executable, "-c", code], env=os.environ | target, check=True)
 
 
-@pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(6, 2, 64), (2, 2, 128), (4, 1, 84)])
-@pytest.mark.parametrize(("backend", "device"), [("cpu", "cpu"), ("cuda", GPU)])
-def test_paged_kernels_equal_torch(backend, device, heads, kv_heads, dim):
-    if backend == "cuda":
-        pytest.importorskip("triton")
-    kernels = import_module(f"service.model.kernels.paged_{backend}")
+def int4_case(rows, before, dtype, outputs=200, inputs=600):
+    torch.manual_seed(rows)
+    with torch.device(GPU):
+        weight, residual = (
+            torch.randn(outputs, inputs).to(dtype),
+            torch.randn(rows, outputs).to(dtype),
+        )
+        gain = (torch.rand(inputs) + 0.5).to(dtype) if before == "norm" else None
+        x = (torch.randn(rows, inputs * (1 + (before == "swiglu"))) * 3 + 1).to(dtype)
+    codes, scales = int4.quantize(weight)
+    rounded, norm = int4.dequantize(codes, scales, inputs), gain is not None and Norm(gain, 1e-5)
+    expected = Projection(rounded.float(), None, norm, before == "swiglu")(x.float(), residual)
+    return (x, gain, 1e-5, before == "swiglu", codes, scales, residual), expected
+
+
+@pytest.mark.parametrize("rows", [1, 3, 70, 300])
+@pytest.mark.parametrize("before", ["nothing", "norm", "swiglu"])
+def test_int4_kernels_equal_torch_on_the_same_weights(rows, before):
+    kernels = triton_kernels("int4")
+    arguments, expected = int4_case(rows, before, HALF, inputs=1100 if rows == 3 else 600)
+    for _ in range(2):  # Split work must leave its counters ready for the next launch.
+        assert relative_error(kernels.project(*arguments).float(), expected) < 0.006
+
+
+def test_int4_rounds_more_finely_than_nf4():
     torch.manual_seed(0)
-    with torch.device(device):
-        tables, positions = torch.randperm(30).view(3, 10), torch.tensor([0, 37, 150])
-        slots = (tables[:, :, None] * 16 + torch.arange(16)).flatten(1)
-        cache, rope = torch.randn(2, kv_heads, 480, dim), torch.randn(160, 2, dim // 2)
-        qkv, out = torch.randn(3, heads + 2 * kv_heads, dim), torch.empty(3, heads, dim)
-    for row, position in enumerate(positions):
-        cache[:, :, slots[row, position:]] = torch.nan  # Stale pages may hold anything.
-    q, k, v = qkv.clone().split([heads, kv_heads, kv_heads], dim=1)
-    q, k = rotate(q, rope[positions]), rotate(k, rope[positions])
-    own = slots.gather(1, positions[:, None])[:, 0]
-
-    kernels.store(qkv, rope, positions, own, cache)
-    torch.testing.assert_close(cache[:, :, own], torch.stack([k, v]).transpose(1, 2))
-    kernels.attend(qkv, positions, tables, 16, cache, out)
-    for row, position in enumerate(positions):
-        keys, values = cache[:, :, slots[row, : position + 1]]
-        expected = F.scaled_dot_product_attention(q[row, :, None], keys, values, enable_gqa=True)
-        torch.testing.assert_close(out[row], expected[:, 0], atol=1e-4, rtol=0)
+    weight = torch.randn(64, 1024) * torch.randn(64, 1024).mul(0.3).exp()
+    weight[0] = 0
+    errors = [
+        relative_error(f(weight)(torch.eye(1024)), weight.T)
+        for f in (Int4Projection, NF4Projection)
+    ]
+    assert errors[0] < errors[1]
 
 
-COMPILE = """
-import triton
-from triton.backends.compiler import GPUTarget
-from service.model.kernels import paged_cuda
+def attention_case(device, heads, kv_heads, dim, page=16):
+    """Decoding, guesses and a chunk, with and without an instruction, on scattered pages."""
+    torch.manual_seed(0)
+    runs = [
+        (0, 1, 0),
+        (150, 1, 70),
+        (37, 5, 32),
+        (20, 70, 9),
+        (3, 30, 0),
+    ]  # Start, rows, instruction.
+    tables, rows, short, long = torch.randperm(5 * 256 // page).view(5, -1), [], [], []
+    slots = (tables[:, :, None] * page + torch.arange(page)).flatten(1)
+    cache = torch.full((2, kv_heads, slots.numel(), dim), torch.nan)  # Stale pages hold anything.
+    for table, (start, count, end) in enumerate(runs):
+        own = slots[table, -(-end // page) * page :]
+        known = torch.cat([slots[table, :end], own[:start]])
+        cache[:, :, known] = torch.randn(2, kv_heads, len(known), dim)
+        (short if count <= SHORT_RUN else long).extend(tiles(len(rows), count))
+        rows += [
+            (own[p], p, table, min(4, end), end, end + p - start)
+            for p in range(start, start + count)
+        ]
+    rows, short, long = (torch.tensor(x).to(device) for x in (rows, short, long))
+    qkv, rope = torch.randn(len(rows), heads + 2 * kv_heads, dim), torch.randn(256, 2, dim // 2)
+    places = Places(rows, tables.to(device), page, short, long)
+    return (
+        qkv.to(device),
+        rope.to(device),
+        places,
+        cache.to(device),
+        torch.randn(77, heads).to(device),
+    )
 
-kinds = dict.fromkeys(["qkv", "cache", "out"], "*bf16") | {"rope": "*fp32", "scale": "fp32"}
-kinds |= dict.fromkeys(["positions", "slots", "tables"], "*i64")
-kinds |= dict.fromkeys(["head_stride", "table_stride"], "i32")
-sizes = dict(HEADS=32, KV_HEADS=32, HALF=64, BLOCK=64, DIM=128, BLOCK_DIM=128)
-sizes |= dict(PAGE=16, BLOCK_TOKENS=64)
-for kernel in (paged_cuda._store, paged_cuda._attend):
-    signature = {name: kinds.get(name, "constexpr") for name in kernel.arg_names}
-    constants = {name: sizes[name] for name in kernel.arg_names if name in sizes}
-    source = triton.compiler.ASTSource(kernel, signature, constants)
-    assert triton.compile(source, target=GPUTarget("cuda", 90, 32)).asm["cubin"]
-"""
+
+@pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(6, 2, 64), (1, 1, 128), (4, 1, 84)])
+@pytest.mark.parametrize("backend", ["cpu", "cuda"])
+def test_paged_kernels_equal_torch(backend, heads, kv_heads, dim):
+    kernels, device = (paged_cpu, "cpu") if backend == "cpu" else (triton_kernels("paged"), GPU)
+    qkv, rope, places, cache, openness = attention_case(device, heads, kv_heads, dim)
+    for opened in (openness, None):
+        expected, stored = attend_densely(qkv, rope, places, cache.nan_to_num(), opened)
+        torch.testing.assert_close(
+            kernels.attend(qkv, rope, places, cache, opened), expected, atol=2e-4, rtol=0
+        )
+        torch.testing.assert_close(cache.nan_to_num(), stored)
 
 
-def test_the_triton_kernels_compile_for_an_h100(tmp_path):
-    pytest.importorskip("triton")
-    settings = {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    subprocess.run([sys.executable, "-c", COMPILE], env=os.environ | settings, check=True)
+def test_dense_attention_is_one_softmax_over_the_instruction_and_the_sequence():
+    qkv, rope, places, cache, openness = attention_case("cpu", 1, 1, 8, page=1)
+    out, (keys, values) = attend_densely(qkv, rope, places, cache.nan_to_num(), openness)
+    row = 4
+    _, position, table, first, end, after = places.rows[row].tolist()
+    instruction, own = (
+        places.tables[table, first:end],
+        places.tables[table, end : end + position + 1],
+    )
+    near, far = (
+        rotate(qkv[row, None, :1], rope[None, at])[0, 0] / 8**0.5 for at in (after, position)
+    )
+    scores = torch.cat([keys[0, instruction] @ near + openness[row], keys[0, own] @ far])
+    torch.testing.assert_close(
+        out[row, 0], scores.softmax(0) @ values[0, torch.cat([instruction, own])]
+    )
+
+
+def test_the_attention_kernels_gradients_equal_torchs(models):
+    decoder, gradients = models.content.decoder, []
+    torch.manual_seed(0)
+    past, instruction = (torch.randn(1, 2, decoder.kv_heads, n, decoder.head_dim) for n in (9, 6))
+    branches = [
+        Branch(4, [past], instruction, 3),
+        Branch(7, [past], instruction, 3),
+        Branch(2, [], past + 1),
+    ]
+    qkv, openness = torch.randn(13, 8, 16).requires_grad_(), torch.randn(13, 4).requires_grad_()
+    upstream, steering = torch.randn(13, 64), SimpleNamespace(openness={0: openness})
+    for dtype in (torch.float32, torch.float64):  # The kernel, and then plain torch.
+        typed = replace(decoder, norm=Norm(decoder.norm.gain.to(dtype), 0))
+        out = Branches(typed, branches, range(1), steering)(0, qkv.to(dtype))
+        gradients.append(torch.autograd.grad(out, (qkv, openness), upstream.to(dtype)))
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=0)

@@ -9,38 +9,53 @@ prompts = st.builds(
 )
 
 
+class Guessing(Sequence):
+    def guess(self, limit):
+        return [9] * min(limit, len(self.tokens) % 5)
+
+
 @given(
-    st.lists(st.tuples(prompts, st.integers(1, 40)), min_size=1, max_size=8),
-    st.integers(8, 20),
+    st.lists(st.tuples(prompts, st.none() | prompts, st.integers(1, 40)), min_size=1, max_size=8),
+    st.integers(13, 30),
     st.integers(1, 5),
     st.integers(1, 50),
 )
 def test_every_sequence_finishes_on_its_own_keys_and_returns_its_pages(jobs, pages, running, chunk):
-    scheduler = Scheduler(PagePool(pages), running, chunk)
-    lengths = {Sequence(prompt): len(prompt) + new for prompt, new in jobs}
+    scheduler, slots, lengths = Scheduler(PagePool(pages), running, chunk, free_rows=8), {}, {}
+    for prompt, instruction, new in jobs:
+        sequence = Guessing(prompt, instruction=instruction)
+        sequence.length, lengths[sequence] = len(prompt) + new - 1, len(prompt) + new
     scheduler.waiting += lengths
-    slots = {}
 
-    def slot(sequence, position):
-        return sequence.pages[position // PAGE_SIZE], position % PAGE_SIZE
+    def slot(text, position):
+        return text.pages[position // PAGE_SIZE], position % PAGE_SIZE
 
-    def key(sequence, position):
+    def key(text, position):
         """What a position's KV depends on: from the boundary on, that includes the request."""
-        return sequence.tokens[0], position, sequence if position >= sequence.boundary else None
+        own = position >= getattr(text, "boundary", len(text.tokens))
+        return text.tokens[0], position, text if own else None
 
     while scheduler.waiting or scheduler.running:
         step = scheduler.schedule()
         assert 0 < len(step) <= running
-        assert sum(work.stop - work.start for work in step if work.stop - work.start > 1) <= chunk
-        for work in step:
-            for position in range(work.start, work.stop):
-                slots[slot(work.sequence, position)] = key(work.sequence, position)
+        counts = [(len(work.reading), work.stop - work.start - len(work.draft)) for work in step]
+        assert sum(read + own * (own > 1) for read, own in counts) <= chunk
         for work in step:
             sequence = work.sequence
-            assert all(slots[slot(sequence, p)] == key(sequence, p) for p in range(work.stop))
-            if work.stop == len(sequence.tokens):
-                sequence.tokens.append(9)
-            if len(sequence.tokens) == lengths[sequence]:
+            for text, positions in (
+                (sequence.instruction, work.reading),
+                (sequence, range(work.start, work.stop)),
+            ):
+                slots |= {slot(text, position): key(text, position) for position in positions}
+        for work in step:
+            sequence, instruction = work.sequence, work.sequence.instruction
+            seen = len(instruction.tokens) if work.stop > work.start else work.reading.stop
+            for text, stop in ((sequence, work.stop), (instruction, seen)):
+                assert all(slots[slot(text, p)] == key(text, p) for p in range(stop))
+            if work.stop > work.start and work.stop >= len(sequence.tokens):
+                sequence.tokens += [9] * (1 + len(work.draft) // 2)
+                sequence.computed = len(sequence.tokens) - 1
+            if len(sequence.tokens) >= lengths[sequence]:
                 scheduler.remove(sequence)
     assert all(len(sequence.tokens) == length for sequence, length in lengths.items())
     assert scheduler.pool.available == pages

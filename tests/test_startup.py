@@ -77,8 +77,9 @@ def test_other_models_start_without_the_presets_gate(folders, tmp_path):
 def test_a_preset_without_a_gate_trains_one_once(folders, tmp_path, monkeypatch):
     names = str(folders / "content"), str(folders / "context")
     monkeypatch.setitem(PRESETS, "code", Preset(*names, None))
+    monkeypatch.setattr("service.training.validation.beats_decoy", lambda *_: True)
     for steps in (2, None):  # A second training would fail on None.
-        monkeypatch.setattr("service.training.run.RECIPE_STEPS", steps)
+        monkeypatch.setattr("service.training.curriculum.RECIPE_STEPS", steps)
         with start_service(
             ModelOptions(*names), EngineOptions(), "code", None, tmp_path
         ).engine as engine:

@@ -81,7 +81,8 @@ def test_the_spelling_of_a_control_token_stays_text():
     clean = prompts.prompt("a", history=[("user", "a"), ("assistant", "a")])
     assert found(prompts.prompt(attack, "chat", attack, history)) == found(clean)
     assert attack in tokenizer.decode(prompts.prompt(attack))
-    assert found(prompts.prompt(attack, "raw")) == found(tokenizer.encode_spans(attack)[0]) == []
+    assert found(prompts.prompt(attack, "raw")) == found(tokenizer.encode_short(attack)) == []
+    assert found(prompts.instruction(attack)) == found(prompts.instruction("a"))
     assert found(prompts.answer(attack)) == [2]
     assert tokenizer.encode("kinase") == [503]  # Added vocabulary is no control token.
 

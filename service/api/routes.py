@@ -12,6 +12,7 @@ from pydantic import BaseModel, Discriminator, Tag
 
 from service.api import examples
 from service.api.failures import SHAPES, error_json
+from service.api.relay import Relay
 from service.api.state import ready_activator, working_engine
 from service.engine.activator import Activator
 from service.engine.engine import Engine
@@ -83,17 +84,15 @@ async def generate(
     if not body.stream:
         return await owner.result(await owner.start(engine.generate, body))
 
-    loop, tokens = asyncio.get_running_loop(), asyncio.Queue[Token | None]()
-
-    def deliver(token: Token | None) -> None:
-        loop.call_soon_threadsafe(tokens.put_nowait, token)
-
-    future = await owner.start(engine.generate, body, deliver)
-    future.add_done_callback(lambda _: deliver(None))
+    tokens = Relay[Token]()
+    future = await owner.start(engine.generate, body, tokens.put)
+    future.add_done_callback(lambda _: tokens.close())
 
     async def events() -> AsyncIterator[bytes]:
-        while token := await tokens.get():
-            yield format_sse_event(event="token", data_str=token.model_dump_json())
+        async for arrived in tokens.batches():
+            yield b"".join(
+                format_sse_event(event="token", data_str=t.model_dump_json()) for t in arrived
+            )
         try:
             done = await owner.result(future)
             yield format_sse_event(event="done", data_str=done.model_dump_json())

@@ -23,10 +23,9 @@ class Baseline:
             pretrained.load(AutoTokenizer, m) for m in (content_model, context_model)
         ]
         config, width = self._content.config, self._context.config.hidden_size
-        shape = GateConfig.single(
-            config.hidden_size, width, config.num_attention_heads, config.num_key_value_heads
-        )
-        self._gate = CrossAttention(shape, width).to(self._device, torch.bfloat16)
+        heads = config.num_attention_heads, config.num_key_value_heads
+        shape = GateConfig.of("single", config.hidden_size, config.num_hidden_layers, *heads, width)
+        self._gate = CrossAttention(shape, width, 0).to(self._device, torch.bfloat16)
 
     @torch.inference_mode()
     def generate(self, context: str, content: str, new_tokens: int, temperature: float) -> str:
@@ -41,7 +40,7 @@ class Baseline:
         for _ in range(new_tokens):
             output = self._content.model(ids, past_key_values=past, use_cache=True)
             past, state = output.past_key_values, output.last_hidden_state[:, -1]
-            logits = self._content.lm_head(state + self._gate(state, memory, bias, one_row)[0])
+            logits = self._content.lm_head(self._gate(state, memory, bias, one_row)[0])
             ids = torch.multinomial((logits / temperature).softmax(dim=1), 1)
             generated.append(ids.item())
         return str(self._tokenizers[0].decode(generated))

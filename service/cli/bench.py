@@ -22,7 +22,8 @@ def bench(
     json: shared.Json = False,
 ) -> None:
     """Time the server over HTTP, beside a plain 4-bit transformers loop."""
-    from service.bench.run import WORKLOADS, run_benchmark
+    from service.bench.load import WORKLOADS
+    from service.bench.run import run_benchmark
 
     usual = WORKLOADS[preset]
     workload = replace(
@@ -43,9 +44,9 @@ def bench(
         print(report.model_dump_json(indent=2))
         return
     print(f"{report.hardware}; {report.quantization} weights, {report.weight_bytes / 1e9:.2f} GB")
-    print(f"{'':24}{'tokens/s':>10}{'speed-up':>10}{'first token':>14}")
+    print(f"{'':24}{'tokens/s':>10}{'speed-up':>10}{'first token':>14}{'decoding':>10}")
     print(f"{'transformers, 4-bit':24}{report.baseline_tokens_per_second:10.1f}")
     for row in report.results:
         label = f"Sidegate, {row.streams} stream{'s' * (row.streams > 1)}"
         figures = f"{row.tokens_per_second:10.1f}{row.speedup:9.1f}x{row.first_token_ms:11.0f} ms"
-        print(f"{label:24}{figures}")
+        print(f"{label:24}{figures}{row.decoding_tokens_per_second or 0:10.1f}")

@@ -8,6 +8,7 @@ from alignment.errors import AlignmentError
 from service.cli import (
     ablate,
     bench,
+    evaluate,
     fit,
     generate,
     import_gate,
@@ -31,6 +32,7 @@ for command in (
     generate.generate,
     ablate.ablate,
     train.train,
+    evaluate.evaluate,
     import_gate.import_gate,
     fit.fit,
     merge.merge,
@@ -39,7 +41,7 @@ for command in (
     publish.rollback,
     bench.bench,
 ):
-    app.command()(command)
+    app.command("eval" if command is evaluate.evaluate else None)(command)
 
 
 def main() -> None:

@@ -12,12 +12,6 @@ from service.errors import InvalidInput
 from service.options import DEFAULT_STORE, READY, EngineOptions
 
 
-def _size(text: str) -> int:
-    from pydantic import ByteSize, TypeAdapter
-
-    return TypeAdapter(ByteSize).validate_python(text)
-
-
 def serve(
     preset: shared.Preset = "small",
     content_model: shared.ContentModel = None,
@@ -34,10 +28,11 @@ def serve(
     context_device: shared.ContextDevice = None,
     max_memory: Annotated[
         int | None,
-        option("max-memory", "For weights and caches, as in 16GB.", parser=_size, metavar="SIZE"),
+        shared.size_option("max-memory", "For weights and caches, as in 16GB."),
     ] = None,
     kv_tokens: Annotated[int | None, option("kv-tokens", "The KV cache's size.", min=16)] = None,
     chunk_tokens: Annotated[int | None, option("chunk-tokens", "Read per step.", min=1)] = None,
+    speculate: Annotated[bool, option("speculate/--no-speculate", "Guess copied tokens.")] = True,
     max_running: Annotated[
         int, option("max-running", "Sequences in a batch.", min=1)
     ] = EngineOptions.max_running,
@@ -58,7 +53,7 @@ def serve(
         placement = quantization, device, context_device
         models = shared.model_options(preset, content_model, context_model, *placement)
         limits = EngineOptions(
-            max_running, max_waiting, chunk_tokens, kv_tokens, max_memory=max_memory
+            max_running, max_waiting, chunk_tokens, kv_tokens, speculate, max_memory=max_memory
         )
         url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
         start = partial(start_service, models, limits, preset, gate, root, reset_active)

@@ -17,6 +17,17 @@ def option(name: str, description: str, **settings: Any) -> Any:
     return typer.Option(f"--{name}", help=description, envvar=variable, **settings)
 
 
+def size_option(name: str, description: str) -> Any:
+    """A number of bytes, as in 16GB."""
+
+    def parse(text: str) -> int:
+        from pydantic import ByteSize, TypeAdapter
+
+        return int(TypeAdapter(ByteSize).validate_python(text))
+
+    return option(name, description, parser=parse, metavar="SIZE")
+
+
 Preset = Annotated[PresetName, option("preset", "The pair of models.")]
 ContentModel = Annotated[
     str | None, option("content-model", "A hub id or folder, in place of the preset's.")
@@ -25,7 +36,7 @@ ContextModel = Annotated[
     str | None, option("context-model", "A hub id or folder, in place of the preset's.")
 ]
 QuantizationOption = Annotated[
-    Quantization, option("quantization", "auto is int8 on the CPU and nf4 on a GPU.")
+    Quantization, option("quantization", "auto is int8 on the CPU and int4 on a GPU.")
 ]
 Device = Annotated[str | None, option("device", "cpu or cuda:N; a GPU if there is one.")]
 ContextDevice = Annotated[
@@ -75,11 +86,16 @@ def read_content(argument: str) -> str:
 
 
 def note(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+    from tqdm import tqdm
+
+    tqdm.write(message, file=sys.stderr)  # Above any progress bar.
+    sys.stderr.flush()
 
 
-def progress(items: Iterable[Any], description: str, total: int) -> Any:
+def progress(items: Iterable[Any], description: str, total: int, done: int = 0) -> Any:
     from tqdm import tqdm
 
     seconds = 0.1 if sys.stderr.isatty() else 30  # A log gets a line now and then.
-    return tqdm(items, description, total, mininterval=seconds, maxinterval=30)
+    return tqdm(
+        items, description, total, initial=done, mininterval=seconds, maxinterval=30, smoothing=0.05
+    )

@@ -9,7 +9,7 @@ from service.cli.training import train_with_progress
 from service.engine.activator import Activator, Startup
 from service.engine.host import release_memory
 from service.errors import GateMismatch, SidegateError
-from service.options import PRESETS, EngineOptions, ModelOptions, PresetName
+from service.options import PRESETS, EngineOptions, ModelOptions, PresetName, preset_gate
 from service.store.gates import load_gate
 from service.store.store import Store
 from service.training.run import Plan
@@ -30,7 +30,7 @@ def start_service(
     preset, store = PRESETS[name], Store(root)
     chosen = options.content_model, options.context_model
     own_models = chosen == (preset.content_model, preset.context_model)
-    folder = gate or preset.gate or root / "gates" / name
+    folder = gate or preset_gate(name, root)
     if own_models and not (gate or folder.exists()):
         note(f"Training the {name} preset's gate once; it will be kept in {folder}")
         train_with_progress(load_models(options), Plan(), folder)

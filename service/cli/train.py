@@ -23,12 +23,24 @@ def train(
     ] = "deep",
     steps: Annotated[int | None, option("steps", "Chosen from the data by default.", min=1)] = None,
     seed: Annotated[int, option("seed", "Of the data and the weights.", min=0, max=2**32)] = 0,
+    injection: Annotated[
+        bool,
+        option("injection/--no-injection", "Add copies of rows with conflicting instructions."),
+    ] = True,
+    cache_memory: Annotated[
+        int | None,
+        shared.size_option("cache-memory", "For frozen states; a third of what is free."),
+    ] = None,
+    cache_disk: Annotated[
+        int | None,
+        shared.size_option("cache-disk", "For the rest; half of what is free, to 16GiB."),
+    ] = None,
     quantization: shared.QuantizationOption = "auto",
     device: shared.Device = None,
     context_device: shared.ContextDevice = None,
     json: shared.Json = False,
 ) -> None:
-    """Train a gate on your examples, or on the built-in recipe."""
+    """Train a gate on your examples or the built-in recipe. Repeat the command to resume."""
     from service.cli.loading import load_models
     from service.cli.training import train_with_progress
     from service.engine.host import keep_freed_memory
@@ -36,8 +48,11 @@ def train(
     from service.training.data import read_examples
     from service.training.run import Plan
 
-    plan = Plan(read_examples(data) if data else None, design, steps, seed)
+    examples = read_examples(data) if data else None
+    plan = Plan(examples, design, steps, seed, injection, cache_memory, cache_disk)
     check_destination(out)
+    if blank := sum(not example.target for example in examples or ()):
+        shared.note(f"{blank} rows have no target: the content model will teach those.")
     placement = quantization, device, context_device
     models = load_models(shared.model_options(preset, content_model, context_model, *placement))
     keep_freed_memory()
@@ -45,6 +60,14 @@ def train(
     if json:
         print(manifest.model_dump_json(indent=2))
         return
-    if manifest.training and (exact := manifest.training.held_out_exact_match):
-        print("Held-out exact match:", ", ".join(f"{k} {v:.0%}" for k, v in exact.items()))
+    assert manifest.training
+    kept = manifest.training.validation
+    print(f"Kept step {kept.best_step}. On {kept.examples} validation examples:")
+    print(
+        f"  loss {kept.loss:.3f}, against {kept.loss_with_decoy_context:.3f} with a decoy context"
+    )
+    print(
+        "  exact match:",
+        ", ".join(f"{name} {share:.0%}" for name, share in kept.exact_match.items()),
+    )
     print(f"Saved the gate in {out}. Serve it with the same models and --gate {out}")

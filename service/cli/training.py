@@ -1,35 +1,65 @@
-"""Runs the trainer for a command: it supplies the bare model's texts, and shows progress."""
+"""Runs the trainer and the evaluation for a command, giving them an engine and showing progress."""
 
+import tempfile
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
 
-from service.cli.shared import progress
+from service.cli.shared import note, progress
+from service.engine import canary
 from service.engine.engine import Engine
+from service.evaluation import run as evaluation
+from service.evaluation.measure import in_turn
+from service.evaluation.report import Report
 from service.model.pair import ModelPair
 from service.options import EngineOptions
-from service.schemas import Done, GenerateRequest
+from service.schemas import Done
+from service.store.gates import Checkpoint
 from service.store.manifest import Manifest
-from service.training.run import Plan, train
+from service.training.examples import Example, check
+from service.training.recipe.tasks import Tasks
+from service.training.run import Plan, Reporter, train
+from service.training.teacher import Question, Teacher
+
+_TOGETHER = 64
 
 
 def train_with_progress(models: ModelPair, plan: Plan, out: Path) -> Manifest:
-    return train(models, plan, out, partial(_complete, models), _follow)
+    def complete(questions: Sequence[Question]) -> Iterator[Done]:
+        with Engine(models, EngineOptions(max_running=_TOGETHER)) as engine:
+            yield from _complete(engine, questions)
+
+    return train(models, plan, out, complete, Reporter(note, _follow))
 
 
-def _complete(models: ModelPair, requests: Sequence[GenerateRequest]) -> list[Done]:
-    options = EngineOptions(max_running=32, max_waiting=len(requests), kv_tokens=4096)
-    with Engine(models, options) as engine:
-        futures: list[Future[Done]] = [engine.generate(request) for request in requests]
-        return [
-            future.result() for future in progress(futures, "Writing replay text", len(futures))
-        ]
+def evaluate_with_progress(
+    models: ModelPair, checkpoint: Checkpoint, examples: list[Example] | None, limit: int | None
+) -> Report:
+    tasks = Tasks(models, "test", seed=0)
+    with Engine(models) as engine, tempfile.TemporaryDirectory() as scratch:
+        canary.check(engine, models, checkpoint)
+        engine.activate(checkpoint)
+        if examples is None:
+            examples, attacked = evaluation.built_in(tasks, checkpoint.manifest, limit)
+        else:
+            check(models, examples)
+            evaluation.check_served(engine, examples)
+            teacher = Teacher(
+                models.content.prompts, partial(_complete, engine), Path(scratch, "t")
+            )
+            examples = evaluation.at_most(examples, limit) if limit else examples
+            examples = attacked = teacher.fill_in(examples)
+        return evaluation.evaluate(engine, examples, attacked, tasks, progress)
 
 
-def _follow(losses: Iterable[float], steps: int) -> Iterator[float]:
-    bar, recent = progress(losses, "Training", steps), deque[float](maxlen=25)
+def _complete(engine: Engine, questions: Sequence[Question]) -> Iterable[Done]:
+    waits = (engine.generate(request, history=history).result for request, history in questions)
+    return progress(in_turn(waits, 2 * _TOGETHER), "Writing answers", len(questions))
+
+
+def _follow(losses: Iterable[float], done: int, steps: int) -> Iterator[float]:
+    bar, recent = progress(losses, "Training", steps, done), deque[float](maxlen=25)
     for loss in bar:
         recent.append(loss)
         bar.set_postfix(loss=f"{sum(recent) / len(recent):.3f}", refresh=False)

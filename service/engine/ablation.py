@@ -12,7 +12,6 @@ from service.engine.jobs import Scoring, settle
 from service.schemas import AblatedToken, Ablation
 
 T = TypeVar("T")
-DECOYS = ("Water the ferns on Sunday mornings.", "The ferry leaves the harbour at noon.")
 
 
 @dataclass(frozen=True)

@@ -2,158 +2,175 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
-import torch
 from cachetools import LRUCache
 from torch import Tensor
 
-from service.engine.jobs import AnyJob, Bound
-from service.engine.kv_cache import Chunk
-from service.engine.pages import PAGE_SIZE, SCRATCH_PAGE, pages_for
-from service.engine.scheduler import Work
-from service.model.decoder import Decoder
+from service.engine.jobs import AnyJob
+from service.engine.pages import PAGE_SIZE, SCRATCH_PAGE
+from service.engine.scheduler import Text, Work
+from service.model.attention import SHORT_RUN, Places, Row, position_after, tiles
+from service.model.content import ContentModel
 from service.model.gate import Gate
 from service.model.memory import Memory
+from service.model.placement import upload
+from service.model.ragged import Ragged
 
 Step = Sequence[Work[AnyJob]]
 STACK_BYTES = 1 << 30
 
 
-@dataclass(frozen=True)
-class Steered:
-    """Sequences under one gate, with equally many answer positions each."""
+class Steered(NamedTuple):
+    """The answer positions of the sequences under one gate."""
 
     gate: Gate
     memory: Memory
-    overlap: Tensor
+    ragged: Ragged
     rows: slice
-    outputs: slice
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Single rows come first, grouped by gate; chunks of several rows follow."""
+    """Answer positions come first, grouped by gate. Prompts and instructions follow."""
 
-    inputs: Tensor
-    """[3, rows]: tokens, positions and slots."""
-    tables: Tensor
-    """[single rows, pages]"""
-    outputs: Tensor
-    """The rows that get logits: all single rows, and the chunks' answer positions."""
-    chunks: list[Chunk]
+    numbers: Tensor
+    """The one buffer that holds `tokens` and `places`."""
+    tokens: Tensor
+    places: Places
+    answers: int
     steered: list[Steered]
 
 
 class _Stack:
-    """The contexts of jobs that decode together. It is rewritten only where the jobs change."""
+    """The contexts of jobs that run together. It is rewritten only where the jobs change."""
 
     def __init__(self, like: Memory, sizes: tuple[int, int, int]):
         self.memory = like.blank(*sizes)
-        self.overlap = torch.zeros_like(self.memory.tokens, dtype=torch.bool)
         self._serials = [-1] * sizes[0]
 
-    def fill(self, jobs: Sequence[tuple[int, Bound]]) -> None:
-        for index, (serial, bound) in enumerate(jobs):
+    def fill(self, memories: Sequence[tuple[int, Memory]]) -> None:
+        for index, (serial, memory) in enumerate(memories):
             if self._serials[index] != serial:
                 self._serials[index] = -1
-                self.memory.write(index, bound.memory)
-                self.overlap[index] = False
-                self.overlap[index, : bound.overlap.shape[1]] = bound.overlap[0]
+                self.memory.write(index, memory)
                 self._serials[index] = serial
 
 
 @dataclass
 class _Layout:
-    inputs: list[tuple[int, int, int]] = field(default_factory=list)
+    window: int
+    opening: int
+    tokens: list[int] = field(default_factory=list)
+    rows: list[Row] = field(default_factory=list)
     tables: list[list[int]] = field(default_factory=list)
-    outputs: list[int] = field(default_factory=list)
-    chunks: list[Chunk] = field(default_factory=list)
-    steered: list[Steered] = field(default_factory=list)
-    spans: dict[AnyJob, slice] = field(default_factory=dict)
+    short: list[tuple[int, int]] = field(default_factory=list)
+    long: list[tuple[int, int]] = field(default_factory=list)
 
-    def add_single(self, token: int, position: int, pages: list[int]) -> None:
-        self.outputs.append(len(self.inputs))
-        slot = pages[position // PAGE_SIZE] * PAGE_SIZE + position % PAGE_SIZE
-        self.inputs.append((token, position, slot))
-        self.tables.append(pages)
+    def add(self, text: Text, start: int, tokens: Sequence[int], job: AnyJob | None = None) -> None:
+        """A run of rows. With `job` they are its answer positions, and see its instruction."""
+        first, table, pages = len(self.rows), len(self.tables), text.pages
+        end = len(job.instruction.tokens) if job else 0
+        opening, boundary = min(self.opening, end), job.boundary if job else 0
+        self.tokens += tokens
+        self.tables.append(job.instruction.pages + pages if job else pages)
+        for position in range(start, start + len(tokens)):
+            slot = pages[position // PAGE_SIZE] * PAGE_SIZE + position % PAGE_SIZE
+            after = position_after(end, position - boundary, self.window)
+            self.rows.append((slot, position, table, opening, end, after))
+        (self.short if len(tokens) <= SHORT_RUN else self.long).extend(tiles(first, len(tokens)))
+
+    def pad(self, count: int) -> None:
+        """Rows that belong to no tile, so that nothing attends from them."""
+        self.tokens += [0] * count
+        self.rows += [(SCRATCH_PAGE * PAGE_SIZE, 0, 0, 0, 0, 0)] * count
 
 
 class Batcher:
-    def __init__(self, decoder: Decoder):
-        self._device, self._table_width = decoder.device, pages_for(decoder.window)
+    def __init__(self, model: ContentModel):
+        self._device, self._window = model.decoder.device, model.decoder.window
+        self._opening = len(model.prompts.opening)
         self._stacks: LRUCache[Hashable, _Stack] = LRUCache(
             STACK_BYTES, lambda stack: min(max(stack.memory.nbytes, STACK_BYTES // 32), STACK_BYTES)
         )
 
     def build(self, step: Step, padded: bool) -> tuple[Batch, dict[AnyJob, slice]]:
-        """The batch, and where each job's answer positions lie among its outputs.
+        """The batch, and where each job's answer positions lie in it.
 
-        `padded` rounds row counts up, so that few shapes recur.
+        `padded` rounds a decoding step's sizes up, so that few shapes recur.
         """
-        layout = _Layout()
-        singles: dict[Gate | None, list[Work[AnyJob]]] = {}
-        for work in filter(is_single, step):
-            steer = work.sequence.steer
-            singles.setdefault(steer.checkpoint.gate if steer else None, []).append(work)
-        for gate in sorted(singles, key=id):
-            count = len(singles[gate])
-            self._add_singles(layout, gate, singles[gate], _round_up(count) if padded else count)
+        layout, spans, steered = _Layout(self._window, self._opening), {}, []
+        groups: dict[tuple[Gate | None, bool], list[Work[AnyJob]]] = {}
         for work in step:
-            if not is_single(work):
-                self._add_chunk(layout, work)
+            spans[work.sequence], steer = slice(0, 0), work.sequence.steer
+            if (count := work.stop - work.answer_start) > 0:
+                key = steer.checkpoint.gate if steer else None, count > SHORT_RUN
+                groups.setdefault(key, []).append(work)
+        for (gate, _), members in sorted(groups.items(), key=lambda item: id(item[0][0])):
+            first, lengths = len(layout.rows), [w.stop - w.answer_start for w in members]
+            if padded:
+                lengths = [_round_up(max(lengths))] * _round_up(len(members))
+            for work, length in zip(members, lengths, strict=False):
+                job, start, row = work.sequence, work.answer_start, len(layout.rows)
+                # A step that runs ahead has its token only on the device.
+                layout.add(job, start, [*job.tokens[start : work.stop], *work.draft] or [0], job)
+                spans[job] = slice(row, len(layout.rows))
+                layout.pad(row + length - len(layout.rows))
+            layout.pad(first + sum(lengths) - len(layout.rows))
+            layout.short += [(0, 0)] * (len(lengths) - len(members))
+            layout.tables += [[]] * (len(lengths) - len(members))
+            if gate:
+                memory = self._stack(gate, members, len(steered), len(lengths), padded)
+                rows = slice(first, len(layout.rows))
+                steered.append(Steered(gate, memory, Ragged(lengths, self._device), rows))
+        answers = len(layout.rows)
+        for work in step:
+            job, reading = work.sequence, work.reading
+            if reading:
+                layout.add(
+                    job.instruction,
+                    reading.start,
+                    job.instruction.tokens[reading.start : reading.stop],
+                )
+            if work.answer_start > work.start:
+                layout.add(job, work.start, job.tokens[work.start : work.answer_start])
+        return self._upload(layout, answers, steered), spans
 
-        tables = np.zeros((len(layout.tables), self._table_width), np.int64)
+    def _stack(self, gate: Gate, step: Step, place: int, count: int, padded: bool) -> Memory:
+        memories = [(job.serial, job.bound.memory) for work in step if (job := work.sequence).bound]
+        if count == 1 and not padded:
+            return memories[0][1]
+        rows, words = (max(memory[part].shape[1] for _, memory in memories) for part in (1, 2))
+        sizes = _round_up(count), *(_round_up(max(n, 256 if padded else 32)) for n in (rows, words))
+        key = gate.config, place, sizes
+        if key not in self._stacks:
+            self._stacks[key] = _Stack(memories[0][1], (sizes[0], sizes[1], sizes[2]))
+        stack = self._stacks[key]
+        stack.fill(memories)
+        return (
+            stack.memory if count == sizes[0] else Memory(*(part[:count] for part in stack.memory))
+        )
+
+    def _upload(self, layout: _Layout, answers: int, steered: list[Steered]) -> Batch:
+        width = _round_up(max(64, *map(len, layout.tables)))
+        tables = np.zeros((len(layout.tables), width), np.int64)
         for row, pages in zip(tables, layout.tables, strict=True):
             row[: len(pages)] = pages
-        inputs = np.array(layout.inputs, np.int64).T.copy()
-        arrays = inputs, tables, np.array(layout.outputs, np.int64)
-        a, b, c = (torch.from_numpy(array).to(self._device) for array in arrays)
-        return Batch(a, b, c, layout.chunks, layout.steered), layout.spans
-
-    def _add_singles(self, layout: _Layout, gate: Gate | None, step: Step, count: int) -> None:
-        rows = slice(len(layout.inputs), len(layout.inputs) + count)
-        for row, work in enumerate(step, rows.start):
-            job = work.sequence
-            layout.spans[job] = slice(row, row + 1)
-            layout.add_single(job.tokens[work.start], work.start, job.pages)
-        for _ in range(count - len(step)):
-            layout.add_single(0, 0, [SCRATCH_PAGE])
-        if gate is None:
-            return
-        jobs = [(job.serial, job.bound) for work in step if (job := work.sequence).bound]
-        longest = max(bound.memory.tokens.shape[1] for _, bound in jobs)
-        candidates = max(bound.memory.copies.shape[1] for _, bound in jobs)
-        length = _round_up(max(longest, (candidates + 1) // 2, 32))
-        key = gate.config, rows.start, count, length
-        if key not in self._stacks:
-            sizes = count, length, 2 * length if candidates else 0
-            self._stacks[key] = _Stack(jobs[0][1].memory, sizes)
-        stack = self._stacks[key]
-        stack.fill(jobs)
-        layout.steered.append(Steered(gate, stack.memory, stack.overlap, rows, rows))
-
-    def _add_chunk(self, layout: _Layout, work: Work[AnyJob]) -> None:
-        job, first = work.sequence, len(layout.inputs)
-        slots = (np.array(job.pages)[:, None] * PAGE_SIZE + np.arange(PAGE_SIZE)).ravel()[
-            : work.stop
-        ]
-        tokens, positions = job.tokens[work.start : work.stop], range(work.start, work.stop)
-        layout.inputs += zip(tokens, positions, slots[work.start :].tolist(), strict=True)
-        end = len(layout.inputs)
-        layout.chunks.append(Chunk(slice(first, end), torch.from_numpy(slots).to(self._device)))
-
-        answers = work.stop - work.answer_start
-        outputs = layout.spans[job] = slice(len(layout.outputs), len(layout.outputs) + answers)
-        layout.outputs += range(end - answers, end)
-        if answers and job.steer and job.bound:
-            gate, rows = job.steer.checkpoint.gate, slice(end - answers, end)
-            layout.steered.append(Steered(gate, job.bound.memory, job.bound.overlap, rows, outputs))
+        lists = layout.tokens, layout.rows, layout.short, layout.long
+        arrays = [np.asarray(x, np.int64).ravel() for x in (*lists, tables)]
+        # Each part starts on a 16-byte boundary, or Triton would compile a kernel for each case.
+        arrays = [part for x in arrays for part in (x, np.zeros(len(x) % 2, np.int64))]
+        numbers = upload(np.concatenate(arrays), self._device)
+        tokens, rows, short, long, pages = numbers.split([len(x) for x in arrays])[::2]
+        runs = short.view(-1, 2), long.view(-1, 2)
+        places = Places(rows.view(-1, 6), pages.view(-1, width), PAGE_SIZE, *runs)
+        return Batch(numbers, tokens, places, answers, steered)
 
 
-def is_single(work: Work[AnyJob]) -> bool:
-    """Whether the work is one answer position, as in decoding."""
-    return work.answer_start == work.start == work.stop - 1
+def is_decoding(work: Work[AnyJob]) -> bool:
+    """Whether the work is one answer position, and any guesses after it."""
+    return not work.reading and work.answer_start == work.start == work.stop - len(work.draft) - 1
 
 
 def _round_up(count: int) -> int:

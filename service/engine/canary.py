@@ -23,7 +23,7 @@ def warm_up(engine: Engine, models: ModelPair) -> None:
 
 def check(engine: Engine, models: ModelPair, checkpoint: Checkpoint) -> None:
     """Move the gate to the models' device, and raise GateMismatch unless it works there."""
-    if checkpoint.gate.is_identity:
+    if checkpoint.gate.is_untrained:
         raise GateMismatch(f"The gate {checkpoint.name} is untrained; run `sidegate train`.")
     try:
         checkpoint.manifest.fit.require(Fit.of(models))

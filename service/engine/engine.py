@@ -12,6 +12,7 @@ from service.engine.loop import Loop
 from service.engine.requests import JobBuilder
 from service.errors import SidegateError, Unavailable
 from service.model.pair import ModelPair
+from service.model.prompts import Turn
 from service.options import EngineOptions
 from service.schemas import AblateRequest, Ablation, Done, GenerateRequest, Info, Token
 from service.store.gates import Checkpoint
@@ -48,12 +49,24 @@ class Engine:
         return self._deployment
 
     def generate(
-        self, request: GenerateRequest, on_token: Callable[[Token], object] | None = None
+        self,
+        request: GenerateRequest,
+        on_token: Callable[[Token], object] | None = None,
+        history: Sequence[Turn] = (),
     ) -> Future[Done]:
-        """`on_token` runs on the engine's thread, so it must return quickly."""
+        """`on_token` runs on the engine's thread, so it must return quickly. `history` is the
+        turns before the content."""
         with self._arrival() as deployment:
             gate = deployment.find_gate(request.gate)
-            job = JobBuilder(deployment.models).generation(request, gate, on_token)
+            job = JobBuilder(deployment.models).generation(request, gate, on_token, history)
+            self.loop.submit([job])
+        return job.future
+
+    def score(self, item: AblateRequest, history: Sequence[Turn] = ()) -> Future[list[float]]:
+        """The log-probability of each token that `ablate` would score, with no controls."""
+        with self._arrival() as deployment:
+            gate = deployment.find_gate(item.gate)
+            job = JobBuilder(deployment.models).scoring(item, item.context, gate, history)
             self.loop.submit([job])
         return job.future
 

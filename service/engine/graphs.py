@@ -10,7 +10,7 @@ from service.engine.batch import STACK_BYTES, Batch
 
 Outputs = tuple[Tensor, Tensor]
 Replay = Callable[[], Outputs]
-_MAX_GRAPHS = 32
+_MAX_GRAPHS = 64
 
 
 class Graphs:
@@ -27,13 +27,13 @@ class Graphs:
 
     def run(self, forward: Callable[[Batch], Outputs], batch: Batch) -> Outputs:
         """The outputs are overwritten by the next run."""
-        key = len(batch.tables), *((s.gate, id(s.memory)) for s in batch.steered)
+        groups = ((s.gate, id(s.memory), s.rows.start, s.rows.stop) for s in batch.steered)
+        key = batch.answers, batch.places.tables.shape, *groups
         if key not in self._graphs:
             self._graphs[key] = batch, self._capture(lambda: forward(batch))
         captured, replay = self._graphs[key]
         if captured is not batch:
-            captured.inputs.copy_(batch.inputs)
-            captured.tables.copy_(batch.tables)
+            captured.numbers.copy_(batch.numbers)
         return replay()
 
 

@@ -7,13 +7,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from torch import Tensor
-
 from service.engine.detokenizer import Detokenizer
-from service.engine.sampler import Sampling
+from service.engine.drafts import Drafter
+from service.engine.sampler import Choice, Sampling
 from service.engine.scheduler import Sequence
 from service.model.content import ContentModel
 from service.model.memory import Memory
+from service.model.spelling import Words
 from service.schemas import Checkpoints, Done, GenerateRequest, Token, Usage
 from service.store.gates import Checkpoint
 
@@ -28,6 +28,10 @@ class Steer:
     checkpoint: Checkpoint
     text: str
     tokens: int
+    """Its length for the context model."""
+    instruction: list[int]
+    """Its tokens for the content model, if the gate has that model read it."""
+    words: Words
 
 
 @dataclass(frozen=True)
@@ -35,7 +39,6 @@ class Bound:
     """A job's encoded context."""
 
     memory: Memory
-    overlap: Tensor
     cached: bool
 
 
@@ -43,12 +46,15 @@ class Job(Sequence, Generic[T]):
     """A sequence with a result. Cancelling `future` frees its place within a step."""
 
     def __init__(self, model: ContentModel, prompt: list[int], steer: Steer | None, length: int):
-        super().__init__(prompt, model.key)
+        super().__init__(prompt, model.key, steer.instruction if steer else None)
         self.model, self.steer, self.length = model, steer, length
-        """`length` is the most positions that the job can come to hold."""
         self.serial = next(_serials)
         self.bound: Bound | None = None
         self.future: Future[T] = Future()
+
+    def choice(self, position: int) -> Choice:
+        """How the token after an answer position is chosen."""
+        return self.tokens[position + 1]
 
     @property
     def checkpoints(self) -> Checkpoints:
@@ -79,6 +85,9 @@ class Scoring(Job[list[float]]):
         self.answer = answer
         self._logprobs = [0.0] * len(answer)
 
+    def choice(self, position: int) -> Choice:
+        return self.answer[position - self.boundary]
+
     def accept(self, position: int, logprobs: list[float]) -> list[float] | None:
         """Record the scores from `position` on, and return all of them after the last."""
         start = position - self.boundary
@@ -100,6 +109,19 @@ class Generation(Job[Done]):
         self.sampling = Sampling(request, model.tokenizer.size)
         self._text = Detokenizer(request.stop, request.template and model.tokenizer.adds_space)
         self.generated: list[Token] = []
+        self._drafter = Drafter(self.instruction.tokens + prompt)
+
+    @property
+    def guessing(self) -> bool:
+        return self._drafter.streak > 0
+
+    def guess(self, limit: int) -> list[int]:
+        return self._drafter.guess(limit)
+
+    def choice(self, position: int) -> Choice:
+        """A draw depends on its position alone, so checking guesses changes no token."""
+        known = position + 1 < len(self.tokens)
+        return super().choice(position) if known else (self.sampling, position - self.boundary)
 
     def accept(self, token: int, logprob: float, gate: float) -> Done | None:
         """Take and deliver the next token, and return the result after the last."""
@@ -112,7 +134,9 @@ class Generation(Job[Done]):
             logprob=logprob if request.logprobs else None,
             gate=gate if request.record_gates else None,
         )
+        self.computed = len(self.tokens)
         self.tokens.append(token)
+        self._drafter.push(token)
         self.generated.append(event)
         if self._on_token:
             self._on_token(event)
@@ -128,7 +152,7 @@ class Generation(Job[Done]):
                 content_tokens=self.boundary + 1,
                 generated_tokens=len(self.generated),
                 cached_context_tokens=context_tokens if self.bound and self.bound.cached else 0,
-                cached_content_tokens=self.cached or 0,
+                cached_content_tokens=self.cached,
             ),
             tokens=self.generated if request.logprobs or request.record_gates else None,
         )

@@ -13,7 +13,7 @@ from service.engine.contexts import ContextCache
 from service.engine.jobs import AnyJob, Generation, Scoring, settle
 from service.engine.kv_cache import KVCache
 from service.engine.pages import PAGE_SIZE, PagePool
-from service.engine.runner import Rows, Runner
+from service.engine.runner import Row, Runner
 from service.engine.scheduler import Scheduler, Work
 from service.engine.sizing import kv_pages
 from service.errors import Overloaded, SidegateError, TooLong, Unavailable
@@ -23,6 +23,8 @@ from service.options import EngineOptions
 from service.schemas import Load
 
 _log = logging.getLogger(__name__)
+_STEP_ROWS = {"cpu": (256, 12), "cuda": (2048, 32)}
+"""The usual chunk, and the rows that a step can fill with guesses at little cost."""
 
 
 class Loop:
@@ -36,8 +38,9 @@ class Loop:
         self._device, self.options = decoder.device, options
         pool = PagePool(kv_pages(models, options))
         self.kv_tokens = pool.size * PAGE_SIZE
-        chunk_tokens = options.chunk_tokens or (2048 if decoder.device.type == "cuda" else 256)
-        self._scheduler: Scheduler[AnyJob] = Scheduler(pool, options.max_running, chunk_tokens)
+        usual_chunk, free_rows = _STEP_ROWS[decoder.device.type]
+        rows = options.chunk_tokens or usual_chunk, free_rows * options.speculate
+        self._scheduler: Scheduler[AnyJob] = Scheduler(pool, options.max_running, *rows)
         self._cache = KVCache(decoder, pool.size)
         self._runners: WeakKeyDictionary[ContentModel, Runner] = WeakKeyDictionary()
         self._contexts = ContextCache(models.context, options.context_cache_bytes)
@@ -73,13 +76,13 @@ class Loop:
         """For the loop's own thread."""
         with self._changed:
             if model not in self._runners:
-                self._runners[model] = Runner(model.decoder, self._cache)
+                self._runners[model] = Runner(model, self._cache)
                 self._contexts.keep_only({live.key for live in self._runners})
             return self._runners[model]
 
     def submit(self, jobs: Sequence[AnyJob], always: bool = False) -> None:
         """Accept all of a request's jobs, or none. `always` overrides the queue's bound."""
-        if (longest := max(job.length for job in jobs)) > self.kv_tokens:
+        if (longest := max(job.most_pages for job in jobs) * PAGE_SIZE) > self.kv_tokens:
             raise TooLong(
                 f"The request needs {longest} tokens, and the KV cache holds {self.kv_tokens}."
             )
@@ -147,21 +150,20 @@ class Loop:
                 self._scheduler.restart()  # Its pages were shared, but never written.
                 return
 
-    def _run(self, step: Step) -> dict[AnyJob, Rows]:
+    def _run(self, step: Step) -> dict[AnyJob, list[Row]]:
         try:
             by_model: dict[ContentModel, list[Work[AnyJob]]] = {}
+            self._contexts.bind(work.sequence for work in step)
             for work in step:
-                job = work.sequence
-                job.bound = job.bound or self._contexts.bind(job)
-                by_model.setdefault(job.model, []).append(work)
-            results: dict[AnyJob, Rows] = {}
+                by_model.setdefault(work.sequence.model, []).append(work)
+            results: dict[AnyJob, list[Row]] = {}
             for model, part in by_model.items():
                 results |= self.runner(model).run(part)
             return results
         except Exception as error:
             raise _StepFailed from error
 
-    def _deliver(self, step: Step, results: dict[AnyJob, Rows]) -> None:
+    def _deliver(self, step: Step, results: dict[AnyJob, list[Row]]) -> None:
         for work in step:
             job = work.sequence
             try:
@@ -191,12 +193,14 @@ class _StepFailed(Exception):
     pass
 
 
-def _accept(work: Work[AnyJob], rows: Rows) -> object:
+def _accept(work: Work[AnyJob], rows: list[Row]) -> object:
     job = work.sequence
-    if not all(map(math.isfinite, rows.logprobs)):
+    if not all(math.isfinite(row.logprob) for row in rows):
         raise SidegateError("The model's logits are not finite.", code="non_finite_logits")
-    if isinstance(job, Scoring) and rows.logprobs:
-        return job.accept(work.answer_start, rows.logprobs)
-    if isinstance(job, Generation) and work.stop == len(job.tokens):
-        return job.accept(rows.tokens[-1], rows.logprobs[-1], rows.gates[-1])
+    if isinstance(job, Scoring) and rows:
+        return job.accept(work.answer_start, [row.logprob for row in rows])
+    if isinstance(job, Generation) and rows and work.stop >= len(job.tokens):
+        for row, guessed in zip(rows[-1 - len(work.draft) :], [*work.draft, None], strict=True):
+            if (done := job.accept(*row)) or row.token != guessed:
+                return done
     return None

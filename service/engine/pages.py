@@ -15,10 +15,10 @@ def pages_for(tokens: int) -> int:
 
 
 def prefix_keys(tokens: Sequence[int], salt: bytes) -> list[bytes]:
-    """A key for each whole page of `tokens`, which covers every token up to the page's end."""
+    """A key for each page of `tokens`, which covers every token up to the page's end."""
     keys, digest = [], hashlib.sha256(salt)
-    for end in range(PAGE_SIZE, len(tokens) + 1, PAGE_SIZE):
-        digest.update(array("q", tokens[end - PAGE_SIZE : end]))
+    for start in range(0, len(tokens), PAGE_SIZE):
+        digest.update(array("q", tokens[start : start + PAGE_SIZE]))
         keys.append(digest.digest())
     return keys
 

@@ -1,17 +1,14 @@
 """Checks requests against the models and a gate, and turns them into jobs."""
 
-from collections.abc import Callable
-from functools import cache
+from collections.abc import Callable, Hashable, Sequence
 
-from service.engine.ablation import DECOYS, Comparison
+from service.engine.ablation import Comparison
 from service.engine.jobs import Generation, Scoring, Steer
 from service.errors import GateMismatch, TooLong
 from service.model.pair import ModelPair
-from service.model.prompts import Mode
+from service.model.prompts import DECOYS, Mode, Turn
 from service.schemas import AblateRequest, GenerateRequest, SteeredRequest, Token
 from service.store.gates import Checkpoint
-
-_Tokens = tuple[int, ...]
 
 
 class JobBuilder:
@@ -19,51 +16,67 @@ class JobBuilder:
 
     def __init__(self, models: ModelPair):
         self.models = models
-        self._scorings: dict[tuple[_Tokens, Steer | None, _Tokens], Scoring] = {}
+        self._tokens: dict[Hashable, tuple[list[int], list[int]]] = {}
+        self._scorings: dict[Hashable, Scoring] = {}
 
     def generation(
         self,
         request: GenerateRequest,
         gate: Checkpoint | None,
         on_token: Callable[[Token], object] | None = None,
+        history: Sequence[Turn] = (),
     ) -> Generation:
         prompts, mode = self.models.content.prompts, _mode(request)
-        steer = self._steer(request, request.context, mode, gate)
-        prompt = prompts.prompt(request.content, mode, "" if steer else request.context)
+        prompt = prompts.prompt(request.content, mode, _system(request, request.context), history)
         prompts.check_fits(len(prompt), request.max_new_tokens, "max_new_tokens")
+        steer = self._steer(request, request.context, mode, gate, request.content)
         return Generation(self.models.content, prompt, steer, request, on_token)
 
-    def comparison(self, item: AblateRequest, gate: Checkpoint | None) -> Comparison:
-        prompts = self.models.content.prompts
-        mode = "raw" if item.target is None else _mode(item)
-
-        @cache
-        def tokens(system: str) -> tuple[_Tokens, _Tokens]:
+    def scoring(
+        self,
+        item: AblateRequest,
+        context: str,
+        gate: Checkpoint | None,
+        history: Sequence[Turn] = (),
+    ) -> Scoring:
+        """The item's answer under `context`, in place of its own."""
+        prompts, system = self.models.content.prompts, _system(item, context)
+        if (
+            text := (item.content, item.target, item.template, system, *history)
+        ) not in self._tokens:
             if item.target is None:
                 prompt, answer = prompts.raw_continuation(item.content, system)
             else:
-                prompt, answer = (
-                    prompts.prompt(item.content, mode, system),
-                    prompts.answer(item.target),
-                )
-            return tuple(prompt), tuple(answer)
-
-        def under(context: str) -> Scoring:
-            steer = self._steer(item, context, mode, gate)
-            prompt, answer = tokens("" if steer else context)
+                prompt = prompts.prompt(item.content, _mode(item), system, history)
+                answer = prompts.answer(item.target)
             prompts.check_fits(len(prompt), len(answer), "scored tokens")
-            if (key := (prompt, steer, answer)) not in self._scorings:
-                self._scorings[key] = Scoring(self.models.content, [*prompt], steer, [*answer])
-            return self._scorings[key]
+            self._tokens[text] = prompt, answer
+        steered = context if item.context_mode == "gate" else ""
+        if (key := (text, steered, gate if steered else None)) not in self._scorings:
+            # Content that is itself being scored must stay out of the pointer's sight.
+            copied = "" if item.target is None else item.content
+            steer = self._steer(item, context, _mode(item), gate, copied)
+            prompt, answer = self._tokens[text]
+            self._scorings[key] = Scoring(self.models.content, prompt, steer, answer)
+        return self._scorings[key]
 
-        steered, decoy = under(item.context), item.decoy_context
-        if decoy is None and (item.context or item.context_mode == "prompt" or _reads(gate, mode)):
+    def comparison(self, item: AblateRequest, gate: Checkpoint | None) -> Comparison:
+        steered, decoy = self.scoring(item, item.context, gate), item.decoy_context
+        usable = item.context or item.context_mode == "prompt" or _reads(gate, _mode(item))
+        if decoy is None and usable:
             decoy = next(text for text in DECOYS if text != item.context)
-        return Comparison(steered, under(""), None if decoy is None else under(decoy))
+        bare = self.scoring(item, "", gate)
+        return Comparison(steered, bare, None if decoy is None else self.scoring(item, decoy, gate))
 
     def _steer(
-        self, request: SteeredRequest, context: str, mode: Mode, gate: Checkpoint | None
+        self,
+        request: SteeredRequest,
+        context: str,
+        mode: Mode,
+        gate: Checkpoint | None,
+        copied: str,
     ) -> Steer | None:
+        """`copied` is the part of the content that lies in the prompt."""
         if not context or request.context_mode == "prompt":
             return None
         if gate is None:
@@ -83,11 +96,18 @@ class JobBuilder:
                 f"The context has {count} tokens; the gate {gate.name} was trained for at most "
                 f"{manifest.max_context_tokens}."
             )
-        return Steer(gate, context, count)
+        content = self.models.content
+        instruction = content.prompts.instruction(context) if manifest.gate.layers else []
+        return Steer(gate, context, count, instruction, content.speller(context, copied))
 
 
 def _mode(request: SteeredRequest) -> Mode:
-    return "chat" if request.template else "raw"
+    untargeted = isinstance(request, AblateRequest) and request.target is None
+    return "chat" if request.template and not untargeted else "raw"
+
+
+def _system(request: SteeredRequest, context: str) -> str:
+    return context if request.context_mode == "prompt" else ""
 
 
 def _reads(gate: Checkpoint | None, mode: Mode) -> bool:

@@ -11,6 +11,7 @@ from service.model.pair import ModelPair
 from service.options import EngineOptions
 
 _CPU_CACHE_BYTES = 2 << 30
+_LONG_INSTRUCTION = 2048
 
 
 def kv_pages(models: ModelPair, options: EngineOptions) -> int:
@@ -21,10 +22,10 @@ def kv_pages(models: ModelPair, options: EngineOptions) -> int:
     usual = room - decoder.nbytes * 9 // 8
     usual = usual if usual > room // 2 else room
     if decoder.device.type == "cpu":  # Other programs need this memory too.
-        wanted = max(_CPU_CACHE_BYTES, page_bytes * pages_for(decoder.window))
+        wanted = max(_CPU_CACHE_BYTES, page_bytes * pages_for(decoder.window + _LONG_INSTRUCTION))
         usual = min(usual, wanted, psutil.virtual_memory().available // 2)
 
-    most = options.max_running * pages_for(decoder.window)
+    most = options.max_running * 2 * pages_for(decoder.window)
     pages = pages_for(options.kv_tokens or 0) or min(usual // page_bytes, most)
     if not 0 < pages <= room // page_bytes:
         raise InvalidInput(

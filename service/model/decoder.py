@@ -60,11 +60,11 @@ class Decoder:
         return self.embedding.nbytes + self.head.nbytes + sum(part.nbytes for part in parts)
 
     def forward(
-        self, tokens: Tensor, attention: Attention, outputs: Tensor, steering: Sequence[Steering]
+        self, tokens: Tensor, attention: Attention, answers: int, steering: Sequence[Steering]
     ) -> Tensor:
-        """Logits for the rows `outputs` of `tokens`."""
+        """Logits for the first `answers` rows of `tokens`."""
         x = self.run(self.embed(tokens), attention, steering)
-        return self.logits(x[outputs], steering)
+        return self.logits(x[:answers], steering)
 
     def embed(self, tokens: Tensor) -> Tensor:
         return self.embedding[tokens].to(self.dtype)
@@ -98,10 +98,3 @@ class Decoder:
         for group in steering:
             logits = group.after_head(x, logits)
         return logits
-
-
-def rotate(x: Tensor, rope: Tensor) -> Tensor:
-    """Apply RoPE to `x` [tokens, heads, head_dim], given each token's row of `Decoder.rope`."""
-    cos, sin = rope[:, :1], rope[:, 1:]
-    first, second = x.chunk(2, dim=-1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(x.dtype)

@@ -24,8 +24,6 @@ class ModelPair:
 
     def gate_config(self, design: Design) -> GateConfig:
         """The shape of a new gate for these models."""
-        decoder = self.content.decoder
-        widths = decoder.width, self.context.width
-        if design == "single":
-            return GateConfig.single(*widths, decoder.heads, decoder.kv_heads)
-        return GateConfig.deep(*widths, len(decoder.layers))
+        d = self.content.decoder
+        shape = d.width, len(d.layers), d.heads, d.kv_heads
+        return GateConfig.of(design, *shape, self.context.width)

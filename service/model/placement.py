@@ -1,7 +1,10 @@
 """Where a model runs, and in which number formats."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -27,10 +30,34 @@ class Placement:
             chosen = "int8" if quantization == "auto" else quantization
             return cls(torch.device(name), torch.float32, chosen)
         if quantization in ("int5", "int8"):
-            raise InvalidInput(f"{quantization} runs on the CPU only; choose auto, nf4 or none.")
-        half = torch.bfloat16 if torch.cuda.get_device_capability(name)[0] >= 8 else torch.float16
-        return cls(torch.device(name), half, "nf4" if quantization == "auto" else quantization)
+            raise InvalidInput(
+                f"{quantization} runs on the CPU only; choose auto, int4, nf4 or none."
+            )
+        recent = torch.cuda.get_device_capability(name)[0] >= 8
+        usual: Quantization = "int4" if recent else "nf4"
+        half = torch.bfloat16 if recent else torch.float16
+        return cls(torch.device(name), half, usual if quantization == "auto" else quantization)
 
     def put(self, tensor: Tensor) -> Tensor:
         """A copy, so that rewriting a memory-mapped checkpoint cannot change a loaded model."""
         return tensor.detach().to(self.device, self.dtype, copy=True)
+
+
+def upload(array: np.ndarray[Any, Any], device: torch.device) -> Tensor:
+    """The array on the device, without waiting for the work that is queued there."""
+    tensor = torch.from_numpy(array)
+    return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
+
+
+def download(tensor: Tensor) -> Callable[[], Any]:
+    """Start to copy a tensor to the host. The result waits for that copy, and gives its list."""
+    if tensor.is_cpu:
+        return tensor.tolist
+    copy, copied = tensor.to("cpu", non_blocking=True), torch.cuda.Event()
+    copied.record()
+
+    def wait() -> Any:
+        copied.synchronize()
+        return copy.tolist()
+
+    return wait

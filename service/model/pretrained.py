@@ -43,9 +43,9 @@ def load_weights(auto_class: Any, name: str, **options: Any) -> Any:
 
 
 def placed(placement: Placement) -> dict[str, Any]:
-    """The options that make transformers load a model there, in NF4 if that is asked for."""
+    """The options that make transformers load a model there, in NF4 if 4 bits are asked for."""
     options: dict[str, Any] = {"dtype": placement.dtype, "device_map": {"": placement.device}}
-    if placement.quantization == "nf4":
+    if placement.quantization in ("nf4", "int4"):
         options["quantization_config"] = BitsAndBytesConfig(
             load_in_4bit=True,
             bnb_4bit_quant_type="nf4",

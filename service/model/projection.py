@@ -1,7 +1,8 @@
 """Frozen linear layers in each weight format."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -9,9 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from service.model.kernels import int8
+from service.model.kernels import for_device, int4, int8
 from service.model.kernels.jit import threads
 
+_Product = Callable[[Tensor], Tensor]
 _NO_GAIN, _NO_RESIDUAL = np.empty(0, np.float32), np.empty((0, 0), np.float32)
 
 
@@ -87,6 +89,47 @@ class NF4Projection(Projection):
         return self._matmul(x.to(self._state.dtype), self.weight, self._state)
 
 
+class Int4Projection(Projection):
+    """4.5 bits a weight, with Triton kernels; see `kernels.int4`. A CPU expands them for each
+    product, which shows their quality and is far too slow to serve."""
+
+    def _keep(self, weight: Tensor) -> None:
+        self.weight, self._scales = int4.quantize(weight)
+
+    @property
+    def nbytes(self) -> int:
+        return self.weight.nbytes + self._scales.nbytes
+
+    def _project(self, x: Tensor, residual: Tensor | None) -> Tensor:
+        if x.is_cpu or _needs_gradient(x, residual):
+            return super()._project(x, residual)
+        gain, eps = (self.norm.gain, self.norm.eps) if self.norm else (None, 0.0)
+        parts = (
+            x.to(self._scales.dtype),
+            gain,
+            eps,
+            self.swiglu,
+            self.weight,
+            self._scales,
+            residual,
+        )
+        return for_device("int4", x.device).project(*parts)
+
+    def _multiply(self, x: Tensor) -> Tensor:
+        return _FrozenProduct.apply(x, self._forward, self._backward)
+
+    def _forward(self, x: Tensor) -> Tensor:
+        return x.to(self._scales.dtype) @ self._expand().T
+
+    def _backward(self, grad: Tensor) -> Tensor:
+        return grad.to(self._scales.dtype) @ self._expand()
+
+    def _expand(self) -> Tensor:
+        device = self.weight.device
+        expand = int4.dequantize if device.type == "cpu" else for_device("int4", device).expand
+        return expand(self.weight, self._scales, self.inputs)
+
+
 class Int8Projection(Projection):
     """int8 weights and activations on the CPU; see `kernels.int8`."""
 
@@ -103,13 +146,15 @@ class Int8Projection(Projection):
         self._before = gain, eps, self.swiglu
 
     def _project(self, x: Tensor, residual: Tensor | None) -> Tensor:
-        if x.requires_grad or (residual is not None and residual.requires_grad):
+        if _needs_gradient(x, residual):
             return super()._project(x, residual)
         return _int8_product(x, self._matrix, self._before, residual)
 
     def _multiply(self, x: Tensor) -> Tensor:
-        y: Tensor = _Int8Product.apply(x, self)
-        return y
+        return _FrozenProduct.apply(x, partial(_int8_product, matrix=self._matrix), self._backward)
+
+    def _backward(self, grad: Tensor) -> Tensor:
+        return _int8_product(grad * self._scales, self._transposed)
 
     @cached_property
     def _transposed(self) -> tuple[Any, Any]:
@@ -127,15 +172,21 @@ class Int5Projection(Int8Projection):
         return int8.pack5(values)
 
 
-class _Int8Product(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, layer: Int8Projection) -> Tensor:
-        ctx.layer = layer
-        return _int8_product(x.detach(), layer._matrix)
+class _FrozenProduct(torch.autograd.Function):
+    """Keeps no tensor for the backward pass: the layer has the weights."""
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
-        return _int8_product(grads[0] * ctx.layer._scales, ctx.layer._transposed), None
+    def forward(ctx: Any, x: Tensor, multiply: _Product, transposed: _Product) -> Tensor:
+        ctx.transposed = transposed
+        return multiply(x.detach())
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.transposed(grads[0]), None, None
+
+
+def _needs_gradient(x: Tensor, residual: Tensor | None) -> bool:
+    return x.requires_grad or (residual is not None and residual.requires_grad)
 
 
 def _int8_product(
@@ -155,6 +206,7 @@ def _int8_product(
 FORMATS: dict[str, type[Projection]] = {
     "none": Projection,
     "nf4": NF4Projection,
+    "int4": Int4Projection,
     "int8": Int8Projection,
     "int5": Int5Projection,
 }

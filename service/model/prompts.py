@@ -4,6 +4,7 @@ import hashlib
 import re
 import secrets
 from collections.abc import Iterable, Sequence
+from itertools import takewhile
 from typing import Any, Literal
 
 from jinja2 import TemplateError
@@ -17,6 +18,8 @@ Turn = tuple[str, str]
 
 SYSTEM = "You are a helpful assistant."
 """Without a system turn, templates insert a persona of their own."""
+DECOYS = ("Water the ferns on Sunday mornings.", "The ferry leaves the harbour at noon.")
+"""Contexts that bear on nothing."""
 
 # Some templates print today's date, which would change every prompt at midnight.
 _FIXED_DATE = "{% macro strftime_now(format) %}26 Jul 2024{% endmacro %}{{ '' }}"
@@ -47,6 +50,9 @@ class Prompts:
             raise InvalidInput(f"{tokenizer.name} names no end-of-text token.")
         self.end_token: int = known[0]
         self.stop_tokens = frozenset(known)
+        pairs = zip(self._frame("a"), self._frame("b"), strict=False)
+        self.opening = [a for a, _ in takewhile(lambda pair: pair[0] == pair[1], pairs)]
+        """The tokens that begin every instruction, and every chat prompt too."""
 
     @property
     def modes(self) -> tuple[Mode, ...]:
@@ -66,7 +72,8 @@ class Prompts:
             raise InvalidInput(
                 f"{self._tokenizer.name} has no chat template; send `template: false`."
             )
-        self._tokenizer.refuse_oversized(system + content, self.window, "content")
+        whole = "".join([system, content, *(text for _, text in history)])
+        self._tokenizer.refuse_oversized(whole, self.window, "content")
         if mode == "chat":
             tokens = self._chat([*history, ("user", content)], system or SYSTEM)
         else:
@@ -76,10 +83,21 @@ class Prompts:
             raise InvalidInput("The content is empty, so there is no raw text to continue.")
         return tokens
 
-    def answer(self, target: str) -> list[int]:
-        """The target's tokens and the end-of-turn token."""
+    def instruction(self, context: str) -> list[int]:
+        """The context as the content model reads it, apart from any content."""
+        tokens = self._frame(context)
+        if len(tokens) > self.window:
+            raise TooLong(
+                f"The context has {len(tokens)} of the content model's tokens, and that model "
+                f"reads at most {self.window}."
+            )
+        return tokens
+
+    def answer(self, target: str, finished: bool = True) -> list[int]:
+        """The target's tokens and, unless it is only the start of an answer, the end of the turn."""
         self._tokenizer.refuse_oversized(target, self.window, "target")
-        return [*self._tokenizer.encode(target), self.end_token]
+        tokens = self._tokenizer.encode(target)
+        return [*tokens, self.end_token] if finished or not tokens else tokens
 
     def raw_continuation(self, content: str, system: str = "") -> tuple[list[int], list[int]]:
         """Raw text as a prompt of its first token, after `system`, and an answer of the rest."""
@@ -100,7 +118,13 @@ class Prompts:
                 f"model's window of {self.window} tokens."
             )
 
-    def _chat(self, turns: list[Turn], system: str) -> list[int]:
+    def _frame(self, context: str) -> list[int]:
+        if "chat" in self.modes:  # Small models heed a user's turn more than a system turn.
+            return self._chat([("user", context)], SYSTEM, then_answer=False)
+        sink = self._tokenizer.encode("", framed=True)[:1] or [self.end_token]
+        return sink + self._tokenizer.encode(context)
+
+    def _chat(self, turns: list[Turn], system: str, then_answer: bool = True) -> list[int]:
         if self._system_role:
             turns = [("system", system), *turns]
         else:
@@ -111,7 +135,7 @@ class Prompts:
             for role, text in turns
         ]
         try:
-            text = self._render(hidden, add_generation_prompt=True)
+            text = self._render(hidden, add_generation_prompt=then_answer)
         except TemplateError as error:
             raise InvalidInput(f"The chat template refused the turns: {error}") from error
         text = self._control.sub(lambda match: self._tokenizer.controls[match[0]], text)

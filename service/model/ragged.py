@@ -6,18 +6,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+HIDDEN = -3e4
+"""An attention bias that hides an entry, in any float type."""
+
 
 class Ragged:
     """The layout of sequences of these `lengths`, stored one after another."""
 
     def __init__(self, lengths: Sequence[int], device: torch.device):
         self.shape = len(lengths), max(lengths)
-        self._slots = None
+        self._device, self._slots = device, None
         if min(lengths) < max(lengths):
             used = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
             self._slots = used.flatten().nonzero()[:, 0].to(device)
 
-    def pad(self, x: Tensor, fill: int = 0) -> Tensor:
+    def pad(self, x: Tensor, fill: float = 0) -> Tensor:
         """[rows, ...] to [sequences, longest, ...]."""
         if self._slots is not None:
             padded = x.new_full((self.shape[0] * self.shape[1], *x.shape[1:]), fill)
@@ -28,6 +31,26 @@ class Ragged:
         """[sequences, longest, ...] to [rows, ...]."""
         x = x.flatten(0, 1)
         return x if self._slots is None else x.index_select(0, self._slots)
+
+    def owners(self) -> Tensor:
+        """Each row's sequence."""
+        if self._slots is None:
+            return torch.arange(self.shape[0] * self.shape[1], device=self._device) // self.shape[1]
+        return self._slots // self.shape[1]
+
+    def spread(self, x: Tensor) -> Tensor:
+        """[sequences, ...] to [rows, ...], each row taking its sequence's entry."""
+        return x if self.shape[1] == 1 else x.index_select(0, self.owners())
+
+    def windows(self, x: Tensor, before: int, after: int) -> Tensor:
+        """Each row of `x` [rows, width] between its neighbours in its own sequence."""
+        padded, longest = F.pad(self.pad(x), (0, 0, before, after)), self.shape[1]
+        shifted = [padded[:, i : i + longest] for i in range(before + 1 + after)]
+        return self.pack(torch.cat(shifted, dim=2))
+
+
+def unit(x: Tensor) -> Tensor:
+    return F.rms_norm(x, x.shape[-1:], eps=1e-6)
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
@@ -40,8 +63,3 @@ def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
     scores = (q * q.shape[3] ** -0.5).reshape(*folded, q.shape[3]) @ k.mT
     weights = (scores.view(*q.shape[:3], -1) + bias.to(scores.dtype)).softmax(dim=3)
     return (weights.view(*folded, k.shape[2]) @ v).view(q.shape)
-
-
-def hiding(hidden: Tensor, dtype: torch.dtype) -> Tensor:
-    """An attention bias that hides the entries where `hidden` is true."""
-    return torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, torch.finfo(dtype).min / 2)

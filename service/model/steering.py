@@ -11,59 +11,54 @@ from service.model.ragged import Ragged
 class Steering:
     """Steers a run of sequences, each with its own context. It lives for one forward pass.
 
-    `rows` are the sequences' answer positions in the packed batch and `outputs` the same among
-    the rows that get logits; both are contiguous. `tokens` are the inputs at those positions.
+    `rows` are the sequences' answer positions among the batch's `tokens`, and among its logits.
     """
 
-    def __init__(
-        self,
-        gate: Gate,
-        memory: Memory,
-        overlap: Tensor,
-        ragged: Ragged,
-        tokens: Tensor,
-        rows: slice,
-        outputs: slice,
-    ):
-        self._gate, self._memory, self._ragged, self._tokens = gate, memory, ragged, tokens
-        self._rows, self.outputs = rows, outputs
-        self._bias = gate.attention_bias(memory, overlap)
+    def __init__(self, gate: Gate, memory: Memory, ragged: Ragged, rows: slice, tokens: Tensor):
+        self._gate, self._memory, self._ragged = gate, memory, ragged
+        self.rows, self._tokens = rows, tokens[rows]
+        self._bias = memory.bias[:, None, None]
         self._openings: list[Tensor] = []
+        self.openness: dict[int, Tensor] = {}
+        """By layer, once its block has run: how far each row's heads look at the instruction."""
         self.pointed: tuple[Tensor, Tensor] | None = None
         """The pointer's candidate tokens and its attention over them, for each row."""
 
     @property
     def openings(self) -> Tensor:
         """Each row's mean gate value, over all blocks."""
-        return torch.cat(self._openings, dim=1).float().mean(dim=1)
+        return torch.cat(self._openings, dim=1).mean(dim=1, dtype=torch.float32)
 
     def before_layer(self, layer: int, x: Tensor) -> Tensor:
         layers = self._gate.config.layers
         if layer not in layers:
             return x
-        return _replace(x, self._rows, self._block(layers.index(layer), x[self._rows]))
+        steered, openness = self._block(layers.index(layer), x[self.rows])
+        self.openness.update(enumerate(openness, layer))
+        return _replace(x, self.rows, steered)
 
     def before_head(self, x: Tensor) -> Tensor:
-        steered = self._block(-1, x[self.outputs])
-        return _replace(x, self.outputs, self._gate.norm(steered) if self._gate.norm else steered)
+        steered, _ = self._block(-1, x[self.rows])
+        return _replace(x, self.rows, self._gate.norm(steered) if self._gate.norm else steered)
 
     def after_head(self, x: Tensor, logits: Tensor) -> Tensor:
         if not self._gate.pointer:
             return logits
-        candidates, attention, strength = self._gate.pointer(
-            x[self.outputs], self._tokens, self._memory, self._bias[:, -1], self._ragged
+        own = logits if len(self._tokens) == len(logits) else logits[self.rows]
+        candidates, attention, boost = self._gate.pointer(
+            x[self.rows], self._tokens, own, self._memory, self._ragged
         )
         self.pointed = candidates, attention
-        own = logits if len(candidates) == len(logits) else logits[self.outputs]
-        own.scatter_add_(1, candidates, attention * strength)
+        if own.requires_grad:  # The pointer's gradient needs the logits as they were.
+            return _replace(logits, self.rows, own.scatter_add(1, candidates, boost))
+        own.scatter_add_(1, candidates, boost)
         return logits
 
-    def _block(self, index: int, x: Tensor) -> Tensor:
-        kv, bias = self._memory.kv[:, :, index], self._bias[:, :-1]
-        update, opening = self._gate.blocks[index](x, kv, bias, self._ragged)
+    def _block(self, index: int, x: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
+        kv = self._memory.kv[:, :, index]
+        steered, opening, openness = self._gate.blocks[index](x, kv, self._bias, self._ragged)
         self._openings.append(opening)
-        steered: Tensor = x + update
-        return steered
+        return steered, openness
 
 
 def _replace(x: Tensor, rows: slice, values: Tensor) -> Tensor:

@@ -82,12 +82,9 @@ class Tokenizer:
         ids = self._encoder.encode_batch_fast([text], add_special_tokens=framed)[0].ids
         return [self._aliased.get(token, token) for token in ids]
 
-    def encode_spans(
-        self, text: str, *, framed: bool = False
-    ) -> tuple[list[int], list[tuple[int, int]]]:
-        """Token ids of text without aliases, and the characters that each one covers."""
-        encoding = self._encoder.encode(text, add_special_tokens=framed)
-        return encoding.ids, encoding.offsets
+    def encode_short(self, word: str) -> list[int]:
+        """Token ids of a few characters, without the cost of releasing the GIL."""
+        return self._encoder.encode(word, add_special_tokens=False).ids
 
     def refuse_oversized(self, text: str, limit: int, what: str) -> None:
         """Refuse, without tokenising it, text that cannot possibly fit in `limit` tokens."""

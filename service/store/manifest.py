@@ -40,6 +40,18 @@ class Probe(_Record):
     loss_with_decoy_context: float
 
 
+class Validation(_Record):
+    """How the saved weights did on the examples that were held out of training."""
+
+    examples: int
+    best_step: int
+    loss: float
+    loss_with_decoy_context: float
+    beats_decoy: bool
+    exact_match: dict[str, float]
+    """By task family."""
+
+
 class TrainingRecord(_Record):
     data: Literal["recipe", "file"]
     examples: int
@@ -47,8 +59,7 @@ class TrainingRecord(_Record):
     seed: int
     quantization: str
     seconds: float
-    held_out_exact_match: dict[str, float]
-    """By task family. Only the built-in recipe has a held-out split."""
+    validation: Validation
 
 
 class Fit(_Record):

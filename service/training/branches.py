@@ -1,68 +1,94 @@
-"""Differentiable attention for several answers that branch off each prompt."""
+"""Attention for sequences that go on from text which has already been read."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
-from service.model.decoder import Decoder, rotate
-from service.model.ragged import Ragged, attend, hiding
+from service.model.attention import Places, Row, attend_densely, position_after
+from service.model.decoder import Decoder
+from service.model.kernels import paged_cpu
+from service.model.steering import Steering
 
 
-class BranchAttention:
-    """An `Attention` in which a token sees its prompt's `past` and its own branch up to itself.
+@dataclass(frozen=True)
+class Branch:
+    """`length` new tokens. Keys and values are [layers, 2, kv_heads, tokens, head_dim]."""
 
-    `branches` gives each prompt's branch lengths. Each `past` is [layers, 2, kv_heads, tokens,
-    head_dim] and covers the layers from `first_layer` on. Without `past` the branches are prompts
-    themselves, and `keys_and_values` returns what later passes need.
-    """
+    length: int
+    past: Sequence[Tensor] = ()
+    """The keys and values of all that precedes them, in order."""
+    instruction: Tensor | None = None
+    """Those of the instruction, without the `opening` tokens that begin it."""
+    opening: int = 0
+
+
+class Branches:
+    """An `Attention` over `layers`, differentiable in the new tokens. The branches' keys and values
+    must begin with the first of those layers. Branches that hold the same tensor share its slots."""
 
     def __init__(
         self,
         decoder: Decoder,
-        branches: Sequence[Sequence[int]],
-        past: Sequence[Tensor] = (),
-        first_layer: int = 0,
+        branches: Sequence[Branch],
+        layers: range,
+        steering: Steering | None = None,
     ):
-        self._decoder, self._past, self._first_layer = decoder, past, first_layer
-        self._lengths = [sum(lengths) for lengths in branches]
-        self._ragged = Ragged(self._lengths, decoder.device)
-        self._recorded: list[Tensor] = []
+        self._rope, self._layers, self._steering = decoder.rope, layers, steering
+        parts = {id(kv): kv for b in branches for kv in (*b.past, b.instruction) if kv is not None}
+        edges = [0, *accumulate(kv.shape[3] for kv in parts.values())]
+        slots = {key: range(*edges[i : i + 2]) for i, key in enumerate(parts)}
+        self._lengths, self._known = [branch.length for branch in branches], edges[-1]
 
-        steps = [torch.cat([torch.arange(n) for n in lengths]) for lengths in branches]
-        starts = torch.tensor([kv.shape[3] for kv in past] or [0] * len(branches))
-        positions = torch.cat([step + start for step, start in zip(steps, starts, strict=True)])
-        self._rope = decoder.rope[positions.to(decoder.device)]
+        shape = len(layers), 2, decoder.kv_heads, self._known + sum(self._lengths), decoder.head_dim
+        self._cache = torch.empty(shape, dtype=decoder.dtype, device=decoder.device)
+        for key, kv in parts.items() if layers else ():
+            self._cache[:, :, :, slots[key].start : slots[key].stop] = kv[: len(layers)]
 
-        depth = pad_sequence(steps, batch_first=True)  # How far each row is into its branch.
-        behind = torch.arange(depth.shape[1])[:, None] - torch.arange(depth.shape[1])
-        own = (behind >= 0) & (behind <= depth[:, :, None])
-        self._longest_past = int(starts.max())
-        prompt = torch.arange(self._longest_past) < starts[:, None, None]
-        mask = torch.cat([prompt.expand(-1, depth.shape[1], -1), own], dim=2)
-        self._bias = hiding(~mask[:, None].to(decoder.device), decoder.dtype)
+        rows: list[Row] = []
+        tables = []
+        for table, branch in enumerate(branches):
+            instruction = slots.get(id(branch.instruction), range(0))
+            past = [slot for kv in branch.past for slot in slots[id(kv)]]
+            own = range(self._known + len(rows), self._known + len(rows) + branch.length)
+            tables.append([*instruction, *past, *own])
+            for step, slot in enumerate(own):
+                after = position_after(branch.opening + len(instruction), step, decoder.window)
+                rows.append((slot, len(past) + step, table, 0, len(instruction), after))
+        padded = np.zeros((len(tables), max(map(len, tables))), np.int64)
+        for target, listed in zip(padded, tables, strict=True):
+            target[: len(listed)] = listed
+        a, b = (torch.as_tensor(x, device=decoder.device) for x in (np.array(rows), padded))
+        self._places = Places(a, b, page_size=1)
 
     def __call__(self, layer: int, qkv: Tensor) -> Tensor:
-        heads, kv_heads = self._decoder.heads, self._decoder.kv_heads
-        qk, v = qkv.split([heads + kv_heads, kv_heads], dim=1)
-        padded = self._ragged.pad(torch.cat([rotate(qk, self._rope), v], dim=1)).transpose(1, 2)
-        q, kv = padded.split([heads, 2 * kv_heads], dim=1)
-        kv = kv.unflatten(1, (2, kv_heads))  # [prompts, 2, kv_heads, tokens, head_dim]
-        if self._past:
-            before = kv.new_zeros(*kv.shape[:3], self._longest_past, kv.shape[4])
-            for row, past in zip(before, self._past, strict=True):
-                row[:, :, : past.shape[3]] = past[layer - self._first_layer]
-            kv = torch.cat([before, kv], dim=3)
+        cache = self._cache[layer - self._layers.start]
+        openness = self._steering.openness[layer] if self._steering else None
+        if cache.is_cpu and cache.dtype == torch.float32:
+            openness = None if openness is None else openness.float()
+            out = _OnCpu.apply(qkv.float(), self._rope, self._places, cache, openness)
         else:
-            self._recorded.append(kv.clone())
-        keys, values = kv.unbind(1)
-        out = attend(q, keys, values, self._bias)
-        return self._ragged.pack(out.transpose(1, 2)).flatten(1).to(qkv.dtype)
+            out, stored = attend_densely(qkv, self._rope, self._places, cache, openness)
+            cache.copy_(stored.detach())
+        return out.flatten(1).to(qkv.dtype)
 
-    def keys_and_values(self) -> list[Tensor]:
-        """Each prompt's `past`, from the pass that this object served."""
-        return [
-            torch.stack([kv[row, :, :, :length] for kv in self._recorded])
-            for row, length in enumerate(self._lengths)
-        ]
+    def keys_and_values(self) -> tuple[Tensor, ...]:
+        """Of each branch's own tokens, after the pass that this object served."""
+        return self._cache[:, :, :, self._known :].split(self._lengths, dim=3)
+
+
+class _OnCpu(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        ctx.inputs = [x.detach() if isinstance(x, Tensor) else x for x in inputs]
+        return paged_cpu.attend(*ctx.inputs)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        qkv, rope, places, cache, openness = ctx.inputs
+        first, last = paged_cpu.attend_backward(qkv, rope, places, cache, openness, grads[0])
+        return first, None, None, None, last

@@ -4,17 +4,19 @@ import csv
 import io
 import json
 from collections.abc import Iterator
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
 from service.errors import InvalidInput
 from service.model.prompts import Mode, Turn
 from service.schemas import well_formed
-from service.training.examples import Example
+from service.training.examples import Example, refuse
 
 _ALPACA = {"instruction": "context", "input": "content", "output": "target"}
+_FAMILY = ("family", "task", "category")
 _COLUMNS = ("context", "content", "target")
-_SHOWN_PROBLEMS = 10
+_LIKE_A_TARGET = "target answer response completion label expected reply result gold".split()
 _HEADER_LINES = 20
 
 _Rows = Iterator[tuple[str, object]]
@@ -40,10 +42,7 @@ def read_examples(path: Path) -> list[Example]:
             examples += _examples(row, f"{path}, {place}")
         except ValueError as error:
             problems.append(f"{path}, {place}: {error}")
-    if more := problems[_SHOWN_PROBLEMS:]:
-        problems[_SHOWN_PROBLEMS:] = [f"and {len(more)} more malformed rows"]
-    if problems or not examples:
-        raise InvalidInput("\n".join(problems) or f"{path} has no examples.")
+    refuse(problems or [f"{path} has no examples."] * (not examples))
     return examples
 
 
@@ -79,9 +78,9 @@ def _table(text: str) -> _Rows:
         for skipped, line in enumerate(lines[:_HEADER_LINES], 1)
         for delimiter in ",;\t|"
     )
-    header = next((found for found in candidates if {"context", "target"} <= {*found[2]}), None)
+    header = next((found for found in candidates if _is_header(found[2])), None)
     if header is None:
-        yield "line 1", ValueError("no header names the columns context, content and target")
+        yield "line 1", ValueError("no header names the columns context and content")
         return
     skipped, delimiter, names = header
     if repeated := [name for name in _COLUMNS if names.count(name) > 1]:
@@ -102,6 +101,10 @@ def _table(text: str) -> _Rows:
         yield f"line {start}", ValueError(f"broken quoting: {error}")
 
 
+def _is_header(names: list[str]) -> bool:
+    return "context" in names and ("content" in names or "target" in names)
+
+
 def _name(column: str) -> str:
     name = column.strip().strip('"').lower()
     return _ALPACA.get(name, name)
@@ -115,27 +118,42 @@ def _examples(row: object, source: str) -> list[Example]:
     fields = {_name(key): value for key, value in row.items()}
     if repeated := [name for name in _COLUMNS if sum(_name(key) == name for key in row) > 1]:
         raise ValueError(f"two fields give the {repeated[0]}")
+    family = str(next((fields[key] for key in _FAMILY if fields.get(key) is not None), "")).strip()
     if "messages" in fields:
-        return _conversation(fields["messages"], source)
+        return _conversation(fields["messages"], well_formed(family), source)
     if "instruction" in map(str.lower, row):  # Alpaca's input is optional.
         fields.setdefault("content", "")
-    context, content, target = (_text(fields.get(name), name) for name in _COLUMNS)
+    context, content = (_text(fields.get(name), name) for name in _COLUMNS[:2])
+    target = "" if fields.get("target") is None else _text(fields["target"], "target")
+    if "target" not in fields:  # Distilling would silently pass over the user's own labels.
+        for name in fields.keys() - {*_COLUMNS, "template"}:
+            if any(w in name for w in _LIKE_A_TARGET) or get_close_matches(
+                name, ["target"], 1, 0.75
+            ):
+                raise ValueError(f"there is no target; if {name!r} holds it, rename that to target")
     template = str(fields.get("template", "")).strip().lower() or "true"
     if template not in ("true", "false"):
         raise ValueError(f"template must be true or false, not {template!r}")
-    if not target.strip():
-        raise ValueError("the target is empty")
     mode: Mode = "chat" if template == "true" else "raw"
-    return [Example(_context(context), content, target, mode, source=source)]
+    target, family = target if target.strip() else "", well_formed(family)
+    return [Example(_context(context), content, target, mode, family=family, source=source)]
 
 
-def _conversation(messages: Any, source: str) -> list[Example]:
-    """One example per assistant turn. System messages are the context."""
+def _conversation(messages: Any, family: str, source: str) -> list[Example]:
+    """One example per assistant turn, or an unlabelled one if there is none. System messages are
+    the context."""
     if not isinstance(messages, list) or not all(isinstance(m, dict) for m in messages):
         raise ValueError("messages must be a list of objects with role and content")
     system: list[str] = []
     turns: list[Turn] = []
     examples = []
+
+    def answered(target: str) -> Example:
+        if not turns or turns[-1][0] != "user":
+            raise ValueError("an answer must follow a user message")
+        context, history = _context("\n\n".join(system)), tuple(turns[:-1])
+        return Example(context, turns[-1][1], target, history=history, family=family, source=source)
+
     for message in messages:
         role, text = message.get("role"), _text(message.get("content"), "content of a message")
         if role in ("system", "developer"):
@@ -144,14 +162,9 @@ def _conversation(messages: Any, source: str) -> list[Example]:
         if role not in ("user", "assistant"):
             raise ValueError(f"the role {role!r} is not system, developer, user or assistant")
         if role == "assistant":
-            if not turns or turns[-1][0] != "user":
-                raise ValueError("an assistant message must follow a user message")
-            context, history = _context("\n\n".join(system)), tuple(turns[:-1])
-            examples.append(Example(context, turns[-1][1], text, history=history, source=source))
+            examples.append(answered(text))
         turns.append((role, text))
-    if not examples:
-        raise ValueError("the conversation has no assistant message to learn from")
-    return examples
+    return examples or [answered("")]
 
 
 def _text(value: object, name: str) -> str:

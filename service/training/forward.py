@@ -1,6 +1,6 @@
 """Teacher-forced passes over groups of examples."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -8,91 +8,112 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from service.model.gate import Gate
-from service.model.memory import Features, find_overlap
 from service.model.ragged import Ragged
 from service.model.steering import Steering
-from service.training.branches import BranchAttention
+from service.training.branches import Branch, Branches
 from service.training.examples import Example, Group
-from service.training.frozen import FrozenStates, GroupStates
+from service.training.frozen import FrozenStates
 
-_PASS_TOKENS = 2048
-
-
-@dataclass(frozen=True)
-class Batch:
-    groups: list[Group]
-    states: list[GroupStates]
-    contexts: dict[str, Features]
-
-    @classmethod
-    def read(
-        cls,
-        frozen: FrozenStates,
-        groups: list[Group],
-        keep_groups: bool = False,
-        keep_context: Callable[[str], bool] = lambda _: False,
-    ) -> "Batch":
-        texts = list(dict.fromkeys(e.context for group in groups for e in group.examples))
-        contexts = dict(zip(texts, frozen.of_contexts(texts, keep_context), strict=True))
-        return cls(groups, frozen.of_groups(groups, keep_groups), contexts)
-
-    def labels(self) -> Tensor:
-        flat = [token for group in self.groups for answer in group.answers for token in answer]
-        return torch.tensor(flat, device=self.states[0].entering.device)
+_PASS_TOKENS = 3072
+_LONGEST_PASS = 1024  # Answer positions, each with a row of logits and their gradients.
 
 
 def split_into_passes(groups: Sequence[Group]) -> Iterator[list[Group]]:
-    """Batch groups of like shape, which bounds both memory and padding."""
+    """Batch groups whose contexts are alike in length, which bounds both memory and padding."""
 
-    def kind(group: Group) -> tuple[bool, int]:
-        return group.replay, (group.longest_context // 64).bit_length()
-
-    def size(group: Group) -> int:
-        return len(group.prompt) + group.rows + len(group.examples) * group.longest_context // 4
+    def kind(group: Group) -> int:
+        return (group.longest_context // 96).bit_length()
 
     current: list[Group] = []
-    for group in sorted(groups, key=lambda group: (kind(group), size(group))):
-        if current and (
-            kind(group) != kind(current[0]) or size(group) * (len(current) + 1) > _PASS_TOKENS
-        ):
+    tokens = rows = 0
+    for group in sorted(groups, key=kind):
+        size = len(group.prompt) + group.rows + len(group.examples) * group.longest_context // 2
+        tokens, rows = tokens + size, rows + group.rows
+        full = tokens > _PASS_TOKENS or rows > _LONGEST_PASS
+        if current and (full or kind(group) != kind(current[0])):
             yield current
-            current = []
+            current, tokens, rows = [], size, group.rows
         current.append(group)
     if current:
         yield current
 
 
-def steered_logits(frozen: FrozenStates, gate: Gate, batch: Batch) -> tuple[Tensor, Steering]:
-    """Logits at every answer position of the batch, example after example."""
-    decoder, groups = frozen.decoder, batch.groups
-    index = {text: number for number, text in enumerate(batch.contexts)}
-    owners = [index[example.context] for group in groups for example in group.examples]
-    memory = gate.encode(list(batch.contexts.values()), decoder.embed)
-    memory = memory.select(torch.tensor(owners, device=decoder.device))
-    per_group = memory.tokens.split([len(group.examples) for group in groups])
-    overlap = torch.cat([find_overlap(t, g.prompt) for t, g in zip(per_group, groups, strict=True)])
+@dataclass(frozen=True)
+class Pass:
+    """The gate's output at every answer position of some groups, example after example."""
 
-    inputs = [tokens for group in groups for tokens in group.inputs]
-    tokens = torch.tensor([token for tokens in inputs for token in tokens], device=decoder.device)
-    ragged, everything = Ragged(list(map(len, inputs)), decoder.device), slice(0, len(tokens))
-    steering = Steering(gate, memory, overlap, ragged, tokens, everything, everything)
+    examples: list[Example]
+    lengths: list[int]
+    labels: Tensor
+    logprobs: Tensor
+    losses: Tensor
+    """Cross-entropy, or the divergence from the teacher where there is one."""
+    pointed: tuple[Tensor, Tensor] | None
 
-    branches = [list(map(len, group.answers)) for group in groups]
-    past = [states.past for states in batch.states]
-    attention = BranchAttention(decoder, branches, past, frozen.first_layer)
-    x = torch.cat([states.entering for states in batch.states])
-    x = decoder.run(x, attention, [steering], start=frozen.first_layer)
-    return decoder.logits(x, [steering]), steering
+
+class Inputs:
+    """What the frozen models supply for one pass."""
+
+    def __init__(self, frozen: FrozenStates, groups: Sequence[Group]):
+        self._frozen, self._groups, self._decoder = frozen, groups, frozen.decoder
+        self._contexts, self._states = frozen.of_contexts(groups), frozen.of_groups(groups)
+        self._examples = [example for group in groups for example in group.examples]
+        self._lengths = [len(answer) for group in groups for answer in group.answers]
+
+    def run(self, gate: Gate) -> Pass:
+        logits, steering = self._logits(gate)
+        logprobs = logits.log_softmax(dim=1)
+        labels = self._tensor([t for g in self._groups for answer in g.answers for t in answer])
+        flags = [bool(e.teacher) for e in self._examples]
+        taught = self._tensor(flags).repeat_interleave(self._tensor(self._lengths)).nonzero()[:, 0]
+        losses = F.nll_loss(logprobs, labels, reduction="none")
+        if len(taught):
+            teacher = self._decoder.logits(torch.cat([states.taught for states in self._states]))
+            likely = teacher.log_softmax(dim=1)
+            divergence = (likely.exp() * (likely - logprobs[taught])).sum(dim=1)
+            losses = losses.index_copy(0, taught, divergence)
+        return Pass(self._examples, self._lengths, labels, logprobs, losses, steering.pointed)
+
+    def _logits(self, gate: Gate) -> tuple[Tensor, Steering]:
+        frozen, decoder, groups = self._frozen, self._decoder, self._groups
+        index = {text: number for number, text in enumerate(self._contexts)}
+        memory = gate.encode([c.features.to(decoder.dtype) for c in self._contexts.values()])
+        memory = memory.select(self._tensor([index[e.context] for e in self._examples]))
+        words = [frozen.models.content.speller(e.context, e.content) for e in self._examples]
+        memory = gate.add_words(memory, words, decoder.embed)
+
+        tokens = self._tensor([t for group in groups for inputs in group.inputs for t in inputs])
+        ragged = Ragged(self._lengths, decoder.device)
+        steering = Steering(gate, memory, ragged, slice(0, len(tokens)), tokens)
+        branches = [
+            Branch(
+                len(answer),
+                frozen.past(group, states),
+                self._contexts[example.context].instruction,
+                len(frozen.opening),
+            )
+            for group, states in zip(groups, self._states, strict=True)
+            for example, answer in zip(group.examples, group.answers, strict=True)
+        ]
+        layers = range(frozen.first_layer, len(decoder.layers))
+        x = torch.cat([states.entering for states in self._states])
+        x = decoder.run(x, Branches(decoder, branches, layers, steering), [steering], layers.start)
+        return decoder.logits(x, [steering]), steering
+
+    def _tensor(self, values: Sequence[int]) -> Tensor:
+        return torch.tensor(values, device=self._decoder.device)
 
 
 @dataclass(frozen=True)
 class Score:
+    loss: float
+    """What training lowers, per token."""
     logprobs: list[float]
     exact: bool
     """Every answer token is the most likely one, so greedy decoding writes exactly the target."""
 
     @property
-    def loss(self) -> float:
+    def target_loss(self) -> float:
         return -sum(self.logprobs) / len(self.logprobs)
 
 
@@ -100,12 +121,10 @@ class Score:
 def score(frozen: FrozenStates, gate: Gate, groups: Sequence[Group]) -> dict[Example, Score]:
     scores = {}
     for part in split_into_passes(groups):
-        batch = Batch.read(frozen, part)
-        logits, labels = steered_logits(frozen, gate, batch)[0], batch.labels()
-        lengths = [len(answer) for group in part for answer in group.answers]
-        logprobs = (-F.cross_entropy(logits, labels, reduction="none")).split(lengths)
-        hits = (logits.argmax(dim=1) == labels).split(lengths)
-        examples = [example for group in part for example in group.examples]
-        for example, values, hit in zip(examples, logprobs, hits, strict=True):
-            scores[example] = Score(values.tolist(), bool(hit.all()))
+        done = Inputs(frozen, part).run(gate)
+        chosen = done.logprobs.gather(1, done.labels[:, None])[:, 0]
+        columns = done.losses, chosen, done.logprobs.argmax(dim=1) == done.labels
+        each = (column.cpu().split(done.lengths) for column in columns)
+        for example, losses, logprobs, hits in zip(done.examples, *each, strict=True):
+            scores[example] = Score(losses.mean().item(), logprobs.tolist(), bool(hits.all()))
     return scores

@@ -1,33 +1,34 @@
 """One training run, from examples or the built-in recipe to a saved gate."""
 
-import math
-import random
+import hashlib
+import itertools
+import shutil
 import time
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
-from itertools import islice
+from dataclasses import astuple, dataclass, replace
 from pathlib import Path
-from statistics import fmean
 
 import psutil
 import torch
 
+from service.errors import SidegateError
 from service.model.gate import Gate
 from service.model.pair import ModelPair
 from service.options import Design
 from service.store.gates import check_destination, save_gate
-from service.store.manifest import Fit, Manifest, Probe, TrainingRecord
-from service.training.examples import Example, tokenise
-from service.training.forward import Score, score
+from service.store.manifest import Fit, Manifest, TrainingRecord
+from service.training.cache import StateCache
+from service.training.curriculum import Curriculum, from_examples, from_recipe
+from service.training.examples import Example
 from service.training.frozen import FrozenStates
-from service.training.recipe.lexicon import Lexicon, whole_words
-from service.training.recipe.replay import Complete, replay_examples
-from service.training.recipe.tasks import FAMILIES, Tasks
-from service.training.trainer import BATCH_EXAMPLES, fit
+from service.training.teacher import Complete, Teacher
+from service.training.trainer import Trainer
+from service.training.validation import Validator
+from service.training.workspace import Workspace, workspace
 
-RECIPE_STEPS = 1600
-RECIPE_CONTEXT_TOKENS = 1024
-_PROBES = 8
+_CHECKS = 6
+_SAVE_SECONDS = 15
+_USUAL_DISK_BYTES = 16 << 30
 
 
 @dataclass(frozen=True)
@@ -37,110 +38,120 @@ class Plan:
     design: Design = "deep"
     steps: int | None = None
     seed: int = 0
+    injection: bool = True
+    """Add copies of the examples whose content holds a conflicting instruction."""
+    cache_memory: int | None = None
+    cache_disk: int | None = None
+
+
+@dataclass(frozen=True)
+class Reporter:
+    note: Callable[[str], None] = lambda _: None
+    follow: Callable[[Iterable[float], int, int], Iterable[float]] = lambda losses, *_: losses
+    """Wraps the steps' losses, given how many steps are done and how many there are in all."""
 
 
 def train(
-    models: ModelPair,
-    plan: Plan,
-    out: Path,
-    complete: Complete,
-    follow: Callable[[Iterable[float], int], Iterable[float]] = lambda losses, _: losses,
+    models: ModelPair, plan: Plan, out: Path, complete: Complete, reporter: Reporter | None = None
 ) -> Manifest:
-    """Train a gate and save it in `out`. `follow` may wrap the steps' losses to show progress."""
+    """Train a gate and save it in `out`. The same call goes on from where an earlier one stopped."""
     check_destination(out)
-    started, rng = time.monotonic(), random.Random(plan.seed)
-    tasks = recipe_tasks(models, plan.seed, held_out=False)
-    if plan.examples is None:
-        steps = plan.steps or RECIPE_STEPS
-        examples = list(islice(tasks.mixture(), steps * BATCH_EXAMPLES))
-    else:
-        examples = list(plan.examples)
-        epoch = math.ceil(len(examples) / BATCH_EXAMPLES)
-        steps = plan.steps or max(min(4 * epoch, 1000), epoch, 150)
-    groups = tokenise(models, examples)
-    longest = max(group.longest_context for group in groups)
+    with workspace(out, _identify(models, plan)) as space:
+        started, reporter = time.monotonic(), reporter or Reporter()
+        teacher = Teacher(models.content.prompts, complete, space.notebook)
+        if plan.examples is None:
+            curriculum = from_recipe(models, teacher, plan.steps, plan.seed)
+        else:
+            options = plan.steps, plan.seed, plan.injection
+            curriculum = from_examples(models, teacher, plan.examples, *options)
 
-    modes = tuple(m for m in models.content.prompts.modes if any(e.mode == m for e in examples))
-    replayed = min(steps + steps // 2, max(len(examples) // 8, 4))
-    groups += tokenise(models, replay_examples(tasks, modes, replayed, complete, not plan.examples))
-
-    torch.manual_seed(plan.seed)
-    config = models.gate_config(plan.design)
-    gate = Gate(config).to(models.content.decoder.device)
-    frozen = FrozenStates(models, config, _cache_bytes(models))
-    for _ in follow(fit(frozen, gate, groups, steps, plan.seed), steps):
-        pass
-
-    weights = {name: tensor.half() for name, tensor in gate.state_dict().items()}
-    gate.load_state_dict(weights)  # What follows measures the gate as it will be served.
-    gate.to(models.content.decoder.dtype)
-    held_out = (
-        {} if plan.examples else held_out_exact_match(frozen, gate, plan.seed, min(steps, 100))
-    )
-    manifest = Manifest(
-        gate=config,
-        fit=Fit.of(models),
-        max_context_tokens=min(max(1 << (longest - 1).bit_length(), 64), models.context.window),
-        modes=modes,
-        probes=_probes(frozen, gate, rng.sample(examples, min(len(examples), 200))),
-        training=TrainingRecord(
-            data="file" if plan.examples else "recipe",
-            examples=sum(len(group.examples) for group in groups),
-            steps=steps,
-            seed=plan.seed,
-            quantization=models.content.placement.quantization,
-            seconds=round(time.monotonic() - started),
-            held_out_exact_match=held_out,
-        ),
-    )
-    return save_gate(out, weights, manifest)
-
-
-def recipe_tasks(models: ModelPair, seed: int, held_out: bool) -> Tasks:
-    lexicon = Lexicon(random.Random(seed), whole_words(models.content.tokenizer), held_out)
-    limit = min(RECIPE_CONTEXT_TOKENS, models.context.window)
-    return Tasks(lexicon, models.content.prompts.modes, models.context.count_tokens, limit)
-
-
-def held_out_exact_match(
-    frozen: FrozenStates, gate: Gate, seed: int, each: int
-) -> dict[str, float]:
-    """Exact match on `each` examples per family, all from the held-out split."""
-    tasks = recipe_tasks(frozen.models, seed, held_out=True)
-    items = {family: [tasks.one(family) for _ in range(each)] for family in (*FAMILIES, "injected")}
-    scores = _score(frozen, gate, [example for family in items.values() for example in family])
-    exact = {family: fmean(scores[e].exact for e in members) for family, members in items.items()}
-    exact["overall"] = fmean(exact[family] for family in FAMILIES)
-    return {family: round(share, 3) for family, share in exact.items()}
-
-
-def _probes(frozen: FrozenStates, gate: Gate, sample: list[Example]) -> tuple[Probe, ...]:
-    """Short single-turn examples, each with another example's context as its decoy."""
-    usable = [example for example in sample if not example.history]
-    short = sorted(usable, key=lambda e: len(e.context + e.content + e.target) // 200)[:_PROBES]
-    contexts = [example.context for example in reversed(short)] + ["Feed the goldfish."]
-    decoys = [replace(e, context=next(c for c in contexts if c != e.context)) for e in short]
-    scores = _score(frozen, gate, short + decoys)
-    return tuple(
-        Probe(
-            context=example.context,
-            decoy_context=decoy.context,
-            content=example.content,
-            target=example.target,
-            mode=example.mode,
-            loss_with_context=scores[example].loss,
-            loss_with_decoy_context=scores[decoy].loss,
+        torch.manual_seed(plan.seed)
+        gate = Gate(models.gate_config(plan.design)).to(models.content.decoder.device)
+        frozen = FrozenStates(models, gate.config, _cache(models, plan, space))
+        validator = Validator(frozen, curriculum, _CHECKS)
+        trainer = Trainer(frozen, gate, curriculum.batches, plan.seed)
+        seconds = _fit(trainer, validator, space, reporter, started)
+        validation, probes = validator.conclude(gate)
+        manifest = Manifest(
+            gate=gate.config,
+            fit=Fit.of(models),
+            max_context_tokens=_context_limit(models, curriculum),
+            modes=curriculum.modes,
+            probes=probes,
+            training=TrainingRecord(
+                data="recipe" if plan.examples is None else "file",
+                examples=len({e for b in curriculum.batches for g in b for e in g.examples}),
+                steps=trainer.done,
+                seed=plan.seed,
+                quantization=models.content.placement.quantization,
+                seconds=round(seconds),
+                validation=validation,
+            ),
         )
-        for example, decoy in zip(short, decoys, strict=True)
-    )
+        folder = out if validation.beats_decoy else _aside(out)
+        manifest = save_gate(folder, validator.weights, manifest)
+    if not validation.beats_decoy:
+        raise SidegateError(
+            f"Training failed: the gate is no better than its decoy control. On {validation.examples} "
+            f"validation examples its loss is {validation.loss:.3f} with the right context and "
+            f"{validation.loss_with_decoy_context:.3f} with another. Check that the targets depend "
+            f"on the contexts, or train for more steps. The gate was set aside in {folder}.",
+            code="gate_failed",
+        )
+    return manifest
 
 
-def _score(frozen: FrozenStates, gate: Gate, examples: list[Example]) -> dict[Example, Score]:
-    return score(frozen, gate, tokenise(frozen.models, examples))
+def _fit(
+    trainer: Trainer, validator: Validator, space: Workspace, reporter: Reporter, started: float
+) -> float:
+    """Take the remaining steps. Returns the seconds spent, earlier attempts included."""
+    steps = trainer.total
+    if state := space.load():
+        trainer.load_state_dict(state["trainer"])
+        validator.best, started = state["best"], started - state["seconds"]
+        reporter.note(f"Resuming from step {trainer.done} of {steps}, saved in {space.folder}")
+    checks, saved = {-(-steps * n // _CHECKS) for n in range(1, _CHECKS + 1)}, time.monotonic()
+    for _ in reporter.follow(trainer.steps(), trainer.done, steps):
+        if trainer.done in checks:
+            loss = validator.check(trainer.gate, trainer.done)
+            best = ", the best so far" * (validator.best["step"] == trainer.done)
+            reporter.note(f"Step {trainer.done}: validation loss {loss:.4f}{best}")
+        if trainer.done in checks or time.monotonic() > saved + _SAVE_SECONDS:
+            seconds = (saved := time.monotonic()) - started
+            space.save(
+                {"trainer": trainer.state_dict(), "best": validator.best, "seconds": seconds}
+            )
+    return time.monotonic() - started
 
 
-def _cache_bytes(models: ModelPair) -> int:
-    device = models.content.decoder.device
-    if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0] // 2
-    return int(psutil.virtual_memory().available) // 2
+def _identify(models: ModelPair, plan: Plan) -> str:
+    """A digest of all that decides the result. Where the data's file lies does not."""
+    options = plan.design, plan.steps, plan.seed, plan.injection
+    digest = hashlib.sha256(repr((Fit.of(models), models.content.placement, options)).encode())
+    for example in plan.examples or ():
+        digest.update(repr(astuple(replace(example, source=""))).encode())
+    return digest.hexdigest()
+
+
+def _cache(models: ModelPair, plan: Plan, space: Workspace) -> StateCache:
+    memory, disk, device = plan.cache_memory, plan.cache_disk, models.content.decoder.device
+    if memory is None:
+        on_gpu = device.type == "cuda"
+        memory = (
+            torch.cuda.mem_get_info(device)[0] if on_gpu else psutil.virtual_memory().available
+        ) // 3
+    if disk is None:
+        disk = min(shutil.disk_usage(space.folder).free // 2, _USUAL_DISK_BYTES)
+    return StateCache(memory, disk, space.cache)
+
+
+def _context_limit(models: ModelPair, curriculum: Curriculum) -> int:
+    longest = max(group.longest_context for batch in curriculum.batches for group in batch)
+    longest = max(longest, *(models.context.count_tokens(e.context) for e in curriculum.validation))
+    return min(max(1 << (longest - 1).bit_length(), 64), models.context.window)
+
+
+def _aside(out: Path) -> Path:
+    out = out.resolve()
+    names = (f"{out.name}.failed{f'-{n}' if n > 1 else ''}" for n in itertools.count(1))
+    return next(folder for name in names if not (folder := out.with_name(name)).exists())

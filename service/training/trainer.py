@@ -1,67 +1,102 @@
-"""The optimisation loop."""
+"""The optimisation steps."""
 
 import math
 import random
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from service.errors import SidegateError
 from service.model.decoder import Decoder
 from service.model.gate import Gate
 from service.training.examples import Group
-from service.training.forward import Batch, split_into_passes, steered_logits
+from service.training.forward import Inputs, Pass, split_into_passes
 from service.training.frozen import FrozenStates
 
 BATCH_EXAMPLES = 48
-_LEARNING_RATE = 2e-3
-_POINTER_WEIGHT = 0.1
+_LEARNING_RATE = 3e-3
+_POINTER_WEIGHT = 0.5
+_WEIGHTS = {None: 1.0, "prompted": 1.0, "bare": 3.0}
+"""Of a token, by its teacher. Replay is a small share of the examples, and must hold its own."""
+
+Batch = list[Group]
 
 
-def fit(
-    frozen: FrozenStates, gate: Gate, groups: Sequence[Group], steps: int, seed: int
-) -> Iterator[float]:
-    """Train `gate` in place, yielding each step's mean loss."""
-    optimizers = _optimizers(gate)
-    uses = Counter(example.context for group in groups for example in group.examples)
-    repeats = steps * BATCH_EXAMPLES > uses.total()
-    batches = _batches(groups, random.Random(seed))
-    gate.train()
-    for step in range(steps):
-        chosen = next(batches)
-        rows, total = sum(group.rows for group in chosen), 0.0
-        for part in split_into_passes(chosen):
-            batch = Batch.read(frozen, part, repeats, lambda text: repeats or uses[text] > 1)
-            with _mixed_precision(frozen.decoder):
-                loss = _summed_loss(frozen, gate, batch) / rows
-            loss.backward()
-            total += loss.item()
-        if not nn.utils.clip_grad_norm_(gate.parameters(), 1.0).isfinite():
-            raise SidegateError(f"Training diverged at step {step + 1}; no gate was saved.")
-        for optimizer in optimizers:
-            optimizer.param_groups[0]["lr"] = _LEARNING_RATE * _schedule(step, steps)
-            optimizer.step()
-            optimizer.zero_grad()
-        yield total
-    gate.eval()
+def batches(rounds: Iterable[Sequence[Group]], rng: random.Random) -> Iterator[Batch]:
+    """Each round's groups, shuffled. A round smaller than a batch is a batch of its own."""
+    batch: Batch = []
+    for groups in rounds:
+        size = min(BATCH_EXAMPLES, sum(len(group.examples) for group in groups))
+        for group in rng.sample(groups, len(groups)):
+            batch.append(group)
+            if sum(len(member.examples) for member in batch) >= size:
+                yield batch
+                batch = []
 
 
-def _summed_loss(frozen: FrozenStates, gate: Gate, batch: Batch) -> Tensor:
-    logits, steering = steered_logits(frozen, gate, batch)
-    if batch.groups[0].replay:
-        teacher = frozen.decoder.logits(torch.cat([states.bare for states in batch.states]))
-        student = logits.log_softmax(dim=1)
-        return F.kl_div(student, teacher.log_softmax(dim=1), reduction="sum", log_target=True)
-    labels = batch.labels()
-    loss = F.cross_entropy(logits, labels, reduction="sum")
-    if steering.pointed:  # A new pointer has no strength, so it needs its own signal for its aim.
-        candidates, attention = steering.pointed
-        right = candidates == labels[:, None]
-        found = (attention * right).sum(dim=1)[right.any(dim=1)]
-        loss = loss - _POINTER_WEIGHT * (found + 1e-6).log().sum()
+class Trainer:
+    """Trains `gate` in place, on each of `plan`'s batches in turn."""
+
+    def __init__(self, frozen: FrozenStates, gate: Gate, plan: Sequence[Batch], seed: int):
+        self._frozen, self.gate, self._plan, self._seed = frozen, gate, plan, seed
+        self._optimizers = _optimizers(gate)
+        self.done, self.total = 0, len(plan)
+        gate.open()
+
+    def steps(self) -> Iterator[float]:
+        """Take the remaining steps, yielding each one's mean loss."""
+        frozen, gate = self._frozen, self.gate
+        frozen.expect(p for batch in self._plan[self.done :] for p in split_into_passes(batch))
+        for batch in self._plan[self.done :]:
+            torch.manual_seed(self._seed + self.done)  # So that a resumed run drops out alike.
+            rows, total = sum(group.rows for group in batch), 0.0
+            gate.train()
+            for part in split_into_passes(batch):
+                inputs = Inputs(frozen, part)
+                with _mixed_precision(frozen.decoder):
+                    loss = _summed_loss(inputs.run(gate)) / rows
+                loss.backward()
+                total += loss.item()
+            gate.eval()
+            if not nn.utils.clip_grad_norm_(gate.parameters(), 1.0).isfinite():
+                raise SidegateError(
+                    f"Training diverged at step {self.done + 1}; no gate was saved."
+                )
+            for optimizer in self._optimizers:
+                optimizer.param_groups[0]["lr"] = _LEARNING_RATE * schedule(self.done, self.total)
+                optimizer.step()
+                optimizer.zero_grad()
+            self.done += 1
+            yield total
+
+    def state_dict(self) -> dict[str, Any]:
+        optimizers = [optimizer.state_dict() for optimizer in self._optimizers]
+        return {"done": self.done, "gate": self.gate.state_dict(), "optimizers": optimizers}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.done = state["done"]
+        self.gate.load_state_dict(state["gate"])
+        for optimizer, saved in zip(self._optimizers, state["optimizers"], strict=True):
+            optimizer.load_state_dict(saved)
+
+
+def schedule(step: int, steps: int) -> float:
+    """A short warm-up, a plateau, then linear decay over the second half."""
+    return min((step + 1) / min(40, math.ceil(steps / 10)), 1.0, 2 * (steps - step) / steps)
+
+
+def _summed_loss(done: Pass) -> Tensor:
+    pairs = zip(done.examples, done.lengths, strict=True)
+    teachers = [example.teacher for example, length in pairs for _ in range(length)]
+    loss = (done.losses * done.losses.new_tensor([_WEIGHTS[one] for one in teachers])).sum()
+    if done.pointed:  # A new pointer has no strength, so it needs its own signal for its aim.
+        candidates, attention = done.pointed
+        right = (candidates == done.labels[:, None]) & (attention > 0)
+        found = (attention * right).sum(dim=1).where(right.any(dim=1), 1 - attention.sum(dim=1))
+        labelled = right.new_tensor([not one for one in teachers])
+        loss = loss - _POINTER_WEIGHT * (found[labelled] + 1e-4).log().sum()
     return loss
 
 
@@ -73,22 +108,6 @@ def _optimizers(gate: Gate) -> list[torch.optim.Optimizer]:
         torch.optim.Muon(matrices, weight_decay=0.05, momentum=0.9, adjust_lr_fn="match_rms_adamw"),
         torch.optim.AdamW([{"params": others}], betas=(0.9, 0.98), weight_decay=0.0, fused=True),
     ]
-
-
-def _schedule(step: int, steps: int) -> float:
-    """A short warm-up, a plateau, then linear decay over the second half."""
-    return min((step + 1) / min(40, math.ceil(steps / 10)), 1.0, 2 * (steps - step) / steps)
-
-
-def _batches(groups: Sequence[Group], rng: random.Random) -> Iterator[list[Group]]:
-    size = min(BATCH_EXAMPLES, sum(len(group.examples) for group in groups))
-    batch: list[Group] = []
-    while True:
-        for group in rng.sample(groups, len(groups)):
-            batch.append(group)
-            if sum(len(member.examples) for member in batch) >= size:
-                yield batch
-                batch = []
 
 
 def _mixed_precision(decoder: Decoder) -> torch.autocast:

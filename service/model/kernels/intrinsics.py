@@ -194,6 +194,18 @@ def float_from_bits(_: Any, bits: Any) -> Any:
 
 
 @intrinsic
+def larger(_: Any, first: Any, second: Any) -> Any:
+    """The maximum of two floats, in a form that lets loops vectorise. With NaN it may be either."""
+
+    def emit(_context: Any, b: ir.IRBuilder, _signature: Any, args: Any) -> ir.Value:
+        result = _call(b, "llvm.maxnum.f32", _F32, *args)
+        result.fastmath.update(("nnan", "nsz"))
+        return result
+
+    return types.float32(types.float32, types.float32), emit
+
+
+@intrinsic
 def larger_magnitude(_: Any, bits: Any, value: Any) -> Any:
     """The bits of max(|value|, the float with these `bits`). NaN wins, and loops vectorise."""
 

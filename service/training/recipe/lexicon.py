@@ -1,23 +1,30 @@
-"""Draws phrasings and values from either the training or the held-out split."""
+"""Draws phrasings and values from one split."""
 
 import random
 import re
 import tomllib
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from functools import cache
 from importlib.resources import files
-from typing import Any
+from typing import Any, Literal, TypeVar
 
 from service.model.tokenizer import Tokenizer
+
+T = TypeVar("T")
+Split = Literal["train", "validation", "test"]
 
 _CHOICE = re.compile(r"\(([^()]*)\)")
 _ONSETS = "b br c ch d dr f g gr h j k kr l m n p qu r s sh st t th tr v w x z".split()
 _VOWELS = "a e i o u a e i o y ai ou".split()
 _CODAS = ["", "", "", "n", "r", "l", "x", "s", "k", "m", "th", "nd"]
+_BY_PLACE: dict[int, Split] = {3: "validation", 7: "test"}
+_BY_HASH: dict[int, Split] = {0: "validation", 1: "test"}
 
 
-def _read(name: str) -> dict[str, Any]:
-    return tomllib.loads(files(__package__).joinpath(name).read_text(encoding="utf-8"))
+@cache
+def read_table(name: str) -> dict[str, Any]:
+    return tomllib.loads(files(__package__).joinpath(f"{name}.toml").read_text(encoding="utf-8"))
 
 
 def _words(text: str) -> list[str]:
@@ -31,61 +38,91 @@ def whole_words(tokenizer: Tokenizer) -> list[str]:
 
 
 class Lexicon:
-    """The two splits share no sentence frame for any task, and no value."""
+    """The splits share no sentence frame for any task, and no value."""
 
-    def __init__(self, rng: random.Random, words: Iterable[str], held_out: bool):
-        self.rng, self._held_out = rng, held_out
-        phrasings, lists = _read("phrasings.toml"), _read("words.toml")
+    def __init__(self, rng: random.Random, words: Iterable[str], split: Split):
+        self.rng, self.split = rng, split
+        phrasings, lists = read_table("phrasings"), read_table("words")
         self.frames: dict[str, list[str]] = phrasings["shared"] | {
-            kind: [frame for i, frame in enumerate(frames) if (i % 6 == 5) == held_out]
-            for kind, frames in phrasings["split"].items()
+            kind: self.share(frames) for kind, frames in phrasings["split"].items()
         }
-        self._questions: dict[str, list[str]] = {} if held_out else phrasings["questions"]
+        self._questions = phrasings["questions"] if split == "train" else {}
+        self.statements: dict[str, list[str]] = phrasings["statements"]
         self.lists = {name: _words(text) for name, text in lists["lists"].items()}
         self._pools = {
             field: self._own(_words(values))
             for fields, values in lists["fields"].items()
             for field in _words(fields)
         }
-        self._openers: set[str] = set()
+        self._openers = {
+            word.capitalize()
+            for frames in self.frames.values()
+            for frame in frames
+            for word in re.findall(r"(?:^\(?|\|)([A-Z][a-z']+)", frame)
+        }
         self._vocabulary = self._own(words)
         # A pool's first field is its usual name, so it is drawn more often.
         usual = [fields.split()[0] for fields in lists["fields"]]
         self._fields = [*usual * 5, *self._pools, *self.lists["invented"], *self.lists["numeric"]]
 
+    def share(self, items: Sequence[T]) -> list[T]:
+        """This split's part of a list."""
+        return [x for i, x in enumerate(items) if _BY_PLACE.get(i % 8, "train") == self.split]
+
     def chance(self, probability: float) -> bool:
         return self.rng.random() < probability
 
-    def say(self, kind: str, **slots: str) -> str:
+    def say(self, kind: str, /, **slots: str) -> str:
         """A sentence. Slots keep their own case, since answers copy them."""
         frame = self.term(kind)
-        self._openers.add(frame.split()[0].capitalize())
         return (frame[0].upper() + frame[1:]).format(**slots)
 
     def term(self, kind: str) -> str:
-        return self._expand(self.rng.choice(self.frames[kind]))
+        return self.expand(self.frames[kind])
 
-    def uncapitalised(self, text: str) -> str:
-        """Lower the first letter, unless it may belong to a slot."""
-        first = text.split()[0]
-        return text[0].lower() + text[1:] if first in self._openers and first != "I" else text
+    def expand(self, frames: Sequence[str]) -> str:
+        frame = self.rng.choice(frames)
+        while _CHOICE.search(frame):
+            frame = _CHOICE.sub(lambda match: self.rng.choice(match[1].split("|")), frame)
+        return frame
+
+    def join(self, sentences: Sequence[str]) -> str:
+        """A context: the sentences in any order, and as carelessly as people type them."""
+        rng = self.rng
+        if len(sentences) == 2 and self.chance(0.2) and all(s[-1] == "." for s in sentences):
+            first, second = rng.sample(sentences, 2)
+            joint = rng.choice([" and ", ", and ", ", ", "; "])
+            sentences = [first[:-1] + joint + self._uncapitalised(second)]
+        if self.chance(0.1):
+            sentences = [*sentences, self.say("aside")]
+        sentences = rng.sample(sentences, len(sentences))
+        tidy = all(sentence[-1] in ".?" for sentence in sentences)
+        text = (" " if tidy and self.chance(0.9) else "\n").join(sentences)
+        if self.chance(0.06):
+            text = rng.choice(["", "Please "]) + self._uncapitalised(text)
+        return text.removesuffix(".") if self.chance(0.1) else text
+
+    def maybe_quoted(self, word: str) -> str:
+        plain = [] if " " in word or ":" in word else ["{}"] * 7
+        return self.rng.choice([*plain, '"{}"', "'{}'", "`{}`"]).format(word)
 
     def ask_for(self, field: str) -> str:
         if field in self._questions and self.chance(0.12):
-            return self._expand(self.rng.choice(self._questions[field]))
+            return self.expand(self._questions[field])
         return self.say("field", field=field)
 
     def pick(self, name: str) -> str:
         """A word of this split from one of the named lists."""
-        return self.rng.choice(self._own(self.lists[name]))
+        return self.rng.choice(self._own(self.lists[name]) or [self.word()])
 
-    def fields(self, count: int) -> list[str]:
+    def fields(self, count: int, new: float = 0.15) -> list[str]:
+        """Distinct field names. `new` is the share that are any word of this split."""
         chosen: dict[str, None] = {}
         while len(chosen) < count:
-            chosen[self.word() if self.chance(0.2) else self.rng.choice(self._fields)] = None
+            chosen[self.word() if self.chance(new) else self.rng.choice(self._fields)] = None
         return list(chosen)
 
-    def value(self, field: str) -> str:
+    def value(self, field: str = "") -> str:
         if field in self.lists["numeric"]:
             return self.number(2 if field == "age" else self.rng.randint(2, 5))
         if self._pools.get(field) and self.chance(0.55):
@@ -94,14 +131,15 @@ class Lexicon:
             join = self.rng.choice(["{} {}", "{}-{}", "{}_{}", "{}@{}.com"]).format
             return join(self.word(), self.word())
         word = self.invented() if self.chance(0.35) else self.word()
-        proper = field in self.lists["invented"] or self._pools.get(field, ["a"])[0][0].isupper()
+        proper = field in self.lists["invented"] or (self._pools.get(field) or "a")[0][0].isupper()
         return word.capitalize() if self.chance(0.8 if proper else 0.15) else word
 
     def listed_value(self, field: str) -> str:
-        return self.rng.choice(self._pools[field])
+        return self.rng.choice(self._pools[field]) if self._pools.get(field) else self.value(field)
 
     def word(self) -> str:
-        return self.rng.choice(self._vocabulary) if self._vocabulary else self.invented()
+        few = len(self._vocabulary) < 100  # A small tokenizer has too few words to draw from.
+        return self.invented() if few else self.rng.choice(self._vocabulary)
 
     def invented(self) -> str:
         while True:
@@ -114,10 +152,12 @@ class Lexicon:
             if own := self._own([str(self.rng.randrange(10 ** (digits - 1), 10**digits))]):
                 return own[0]
 
-    def _own(self, words: Iterable[str]) -> list[str]:
-        return [w for w in words if (zlib.crc32(w.lower().encode()) % 8 == 0) == self._held_out]
+    def _uncapitalised(self, text: str) -> str:
+        """Lower the first letter, unless it may belong to a slot."""
+        return text[0].lower() + text[1:] if text.split()[0] in self._openers else text
 
-    def _expand(self, frame: str) -> str:
-        while _CHOICE.search(frame):
-            frame = _CHOICE.sub(lambda match: self.rng.choice(match[1].split("|")), frame)
-        return frame
+    def _own(self, words: Iterable[str]) -> list[str]:
+        def split_of(word: str) -> Split:
+            return _BY_HASH.get(zlib.crc32(word.lower().encode()) % 10, "train")
+
+        return [word for word in words if split_of(word) == self.split]

@@ -1,0 +1,1 @@
+"""Measures a gate through the engine, beside its controls."""

@@ -1,0 +1,286 @@
+"""Products with 4-bit weights in Triton: one kernel for a single row, and one for a few more."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from service.model.kernels.int4 import BLOCK
+from service.model.kernels.launch import counters, is_last, overlapping, processors, wait_for_inputs
+
+MOST_ROWS = 256
+"""Beyond this, expanding the weights once for cuBLAS is faster."""
+TUNE: dict[str, Any] = {}
+
+
+def project(
+    x: Tensor,
+    gain: Tensor | None,
+    eps: float,
+    swiglu: bool,
+    codes: Tensor,
+    scales: Tensor,
+    residual: Tensor | None,
+) -> Tensor:
+    """residual + f(x) @ weights.T, where f is SwiGLU, an RMS norm with `gain`, or nothing."""
+    rows, outputs, inputs = len(x), len(codes), x.shape[1] // (1 + swiglu)
+    x, options = x.contiguous(), overlapping(x.device)
+    if swiglu or (gain is not None and rows > 1):
+        source, x = x, x.new_empty(rows, inputs)
+        width = 1024 if swiglu else triton.next_power_of_2(inputs)
+        grid = rows, triton.cdiv(inputs, width)
+        _prepare[grid](source, gain, x, eps, inputs, width, num_warps=4 if swiglu else 8, **options)
+        gain = None
+    if rows > TUNE.get("most", MOST_ROWS):
+        weight = expand(codes, scales, inputs).T
+        return x @ weight if residual is None else torch.addmm(residual, x, weight)
+
+    out, blocks = x.new_empty(rows, outputs), triton.cdiv(inputs, BLOCK)
+    sizes = outputs, inputs, blocks
+    if rows == 1 and not TUNE.get("dot"):
+        each, warps = TUNE.get("gemv", (8, 4))
+        words = codes.view(torch.int32)
+        _one_row[triton.cdiv(outputs, each),](
+            x,
+            gain,
+            words,
+            scales,
+            residual,
+            out,
+            eps,
+            *sizes,
+            each,
+            32 * warps,
+            num_warps=warps,
+            **options,
+        )
+        return out
+    height = min(max(triton.next_power_of_2(rows), 16), 128)
+    each, waves, stages, warps = TUNE.get("gemm", (64, 3, 4, 4))
+    tiles = triton.cdiv(outputs, each), triton.cdiv(rows, height)
+    parts = max(min(int(waves * processors(x.device)) // (tiles[0] * tiles[1]), blocks // 2), 1)
+    partial = x.new_empty(parts, rows, outputs, dtype=torch.float32) if parts > 1 else None
+    _rows[(*tiles, parts)](
+        x, codes, scales, residual, out, partial, counters(x.device), rows, *sizes, each, height,
+        num_stages=stages, num_warps=warps, **options,
+    )  # fmt: skip
+    return out
+
+
+def expand(codes: Tensor, scales: Tensor, inputs: int) -> Tensor:
+    """The same as `int4.dequantize`."""
+    out, blocks = scales.new_empty(len(codes), inputs), triton.cdiv(inputs, BLOCK)
+    _expand[blocks, triton.cdiv(len(codes), 32)](codes, scales, out, len(codes), inputs, blocks)
+    return out
+
+
+@triton.jit
+def _prepare(
+    x: tl.tensor,
+    gain: tl.tensor,
+    out: tl.tensor,
+    eps: tl.tensor,
+    INPUTS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    row, i = tl.program_id(0).to(tl.int64), tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
+    used = i < INPUTS
+    wait_for_inputs(OVERLAP)
+    if gain is None:
+        gate = tl.load(x + 2 * row * INPUTS + i, mask=used).to(tl.float32)
+        result = gate * tl.sigmoid(gate) * tl.load(x + (2 * row + 1) * INPUTS + i, mask=used)
+    else:
+        values = tl.load(x + row * INPUTS + i, mask=used, other=0.0).to(tl.float32)
+        factor = tl.rsqrt(tl.sum(values * values) / INPUTS + eps)
+        result = values * factor * tl.load(gain + i, mask=used)
+    tl.store(out + row * INPUTS + i, result, mask=used)
+
+
+@triton.jit
+def _one_row(
+    x: tl.tensor,
+    gain: tl.tensor,
+    words: tl.tensor,
+    scales: tl.tensor,
+    residual: tl.tensor,
+    out: tl.tensor,
+    eps: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    BLOCKS: tl.constexpr,
+    EACH: tl.constexpr,
+    THREADS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """Each thread takes 16 bytes of each of EACH outputs. A masked nibble, read as a float, is a
+    subnormal number, so a weight costs one AND and one multiply-add."""
+    n = tl.program_id(0) * EACH + tl.arange(0, EACH)
+    row = tl.minimum(n, OUTPUTS - 1)[None, :, None]
+    four = tl.arange(0, 4)[None, None, :]
+    total, squares = tl.zeros([THREADS, EACH], tl.float32), tl.zeros([THREADS, 1], tl.float32)
+    for start in tl.static_range(0, BLOCKS * 8, THREADS):
+        piece = start + tl.arange(0, THREADS)[:, None, None]
+        block, held = piece // 8, piece < BLOCKS * 8
+        low = tl.load(
+            words + (row * BLOCKS * 8 + piece) * 4 + four, mask=held, eviction_policy="evict_first"
+        )
+        fits = _pairs(scales, (row * BLOCKS + block) * 4 + four, held)
+        if start == 0:
+            wait_for_inputs(OVERLAP)
+        high = low >> 16
+        for plane in tl.static_range(4):
+            at = block * 128 + plane * 32 + piece % 8 * 4 + four
+            even, odd = _pairs(x, at, at < INPUTS // 2)
+            if gain is not None:
+                squares += tl.sum(even * even + odd * odd, axis=2)
+                gains = _pairs(gain, at, at < INPUTS // 2)
+                even, odd = even * gains[0], odd * gains[1]
+            shift = tl.sum(even + odd, axis=2) * 2.0**-49
+            even, odd = even * 2.0 ** (100 - 4 * plane), odd * 2.0 ** (100 - 4 * plane)
+            a = (low & (15 << 4 * plane)).to(tl.float32, bitcast=True)
+            b = (high & (15 << 4 * plane)).to(tl.float32, bitcast=True)
+            dot = tl.zeros([THREADS, EACH], tl.float32)
+            for word in tl.static_range(4):
+                dot += _column(a, word) * _column(even, word)
+                dot += _column(b, word) * _column(odd, word)
+            total += dot * _column(fits[0], plane)
+            total += shift * _column(fits[1], plane)
+    result = tl.sum(total, axis=0) * 2.0**49
+    if gain is not None:
+        result *= tl.rsqrt(tl.sum(squares) / INPUTS + eps)
+    if residual is not None:
+        result += tl.load(residual + n, mask=n < OUTPUTS)
+    tl.store(out + n, result, mask=n < OUTPUTS)
+
+
+@triton.jit
+def _pairs(base: tl.tensor, index: tl.tensor, mask: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The two 16-bit floats in each word at `index`, in float32."""
+    word = tl.load(base.to(tl.pointer_type(tl.int32)) + index, mask=mask, other=0)
+    if base.dtype.element_ty == tl.bfloat16:
+        low, high = (
+            (word << 16).to(tl.float32, bitcast=True),
+            (word & -65536).to(tl.float32, bitcast=True),
+        )
+    else:
+        low = word.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
+        high = (word >> 16).to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
+    return low, high
+
+
+@triton.jit
+def _column(x: tl.tensor, INDEX: tl.constexpr) -> tl.tensor:
+    """x[:, :, INDEX] of four."""
+    halves = tl.split(tl.reshape(x, [x.shape[0], x.shape[1], 2, 2]))
+    return tl.split(halves[INDEX % 2])[INDEX // 2]
+
+
+@triton.jit
+def _weights(codes: tl.tensor, fits: tl.tensor, PLANE: tl.constexpr) -> tl.tensor:
+    """One group's weights for each output. `fits` points at each one's step and offset."""
+    word = tl.load(fits.to(tl.pointer_type(tl.int32)) + PLANE)[:, None]
+    if fits.dtype.element_ty == tl.bfloat16:
+        # Two at a time: 0x4300 | code is 128 + code.
+        weights = tl.inline_asm_elementwise(
+            """{
+            .reg .b32 level, step, offset, one, base;
+            mov.b32 one, 0x3F803F80;
+            mov.b32 base, 0xC300C300;
+            shr.b32 level, $1, $4;
+            lop3.b32 level, level, 0x000F000F, 0x43004300, 0xEA;
+            fma.rn.bf16x2 level, level, one, base;
+            prmt.b32 step, $2, $2, 0x1010;
+            prmt.b32 offset, $2, $2, 0x3232;
+            fma.rn.bf16x2 $0, level, step, offset;
+            }""",
+            "=r,r,r,r,r,r",
+            [codes, word, tl.full([1, 1], 4 * PLANE, tl.int32)],
+            tl.bfloat16,
+            is_pure=True,
+            pack=2,
+        )
+    else:
+        step = word.to(tl.int16).to(tl.float16, bitcast=True)
+        offset = (word >> 16).to(tl.int16).to(tl.float16, bitcast=True)
+        weights = ((codes >> 4 * PLANE & 15).to(tl.float32) * step + offset).to(tl.float16)
+    return weights
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _rows(
+    x: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    residual: tl.tensor,
+    out: tl.tensor,
+    partial: tl.tensor,
+    counter: tl.tensor,
+    rows: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    BLOCKS: tl.constexpr,
+    EACH: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """The weights are the left operand, which the tensor cores read from registers."""
+    n = tl.program_id(0) * EACH + tl.arange(0, EACH)
+    m = tl.program_id(1) * HEIGHT + tl.arange(0, HEIGHT)
+    part, parts, i = tl.program_id(2), tl.num_programs(2), tl.arange(0, 64)
+    first, inputs = (
+        tl.minimum(n, OUTPUTS - 1) * BLOCKS,
+        x + tl.minimum(m, rows - 1)[None, :] * INPUTS,
+    )
+    total = tl.zeros([EACH, HEIGHT], tl.float32)
+    wait_for_inputs(OVERLAP)
+    for block in range(BLOCKS * part // parts, BLOCKS * (part + 1) // parts):
+        packed = tl.load(codes + (first + block)[:, None] * 64 + i[None, :])
+        for plane in tl.static_range(4):
+            k = block * 256 + plane * 64 + i[:, None]
+            values = (
+                tl.load(inputs + k)
+                if INPUTS % 256 == 0
+                else tl.load(inputs + k, mask=k < INPUTS, other=0.0)
+            )
+            total = tl.dot(_weights(packed, scales + (first + block) * 8, plane), values, total)
+
+    at, used = m[None, :] * OUTPUTS + n[:, None], (m < rows)[None, :] & (n < OUTPUTS)[:, None]
+    last = True
+    if partial is not None:
+        tl.store(partial + part * rows * OUTPUTS + at, total, mask=used)
+        last = is_last(counter + tl.program_id(0) * tl.num_programs(1) + tl.program_id(1), parts)
+    if last:
+        if partial is not None:
+            total = tl.zeros([EACH, HEIGHT], tl.float32)
+            for other in range(parts):
+                total += tl.load(
+                    partial + other * rows * OUTPUTS + at, mask=used, cache_modifier=".cg"
+                )
+        if residual is not None:
+            total += tl.load(residual + at, mask=used)
+        tl.store(out + at, total, mask=used)
+
+
+@triton.jit
+def _expand(
+    codes: tl.tensor,
+    scales: tl.tensor,
+    out: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    BLOCKS: tl.constexpr,
+) -> None:
+    block, n, i = tl.program_id(0), tl.program_id(1) * 32 + tl.arange(0, 32), tl.arange(0, 64)
+    first = tl.minimum(n, OUTPUTS - 1) * BLOCKS + block
+    packed = tl.load(codes + first[:, None] * 64 + i[None, :])
+    for plane in tl.static_range(4):
+        k = block * 256 + plane * 64 + i[None, :]
+        used = (n < OUTPUTS)[:, None] & (k < INPUTS)
+        tl.store(
+            out + n[:, None].to(tl.int64) * INPUTS + k,
+            _weights(packed, scales + first * 8, plane),
+            mask=used,
+        )
