@@ -43,7 +43,7 @@ def train_lora(models: ModelPair, examples: list[Example], seconds: float) -> An
     base = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16)
     config = LoraConfig(r=_RANK, lora_alpha=2 * _RANK, target_modules="all-linear")
     model = get_peft_model(base, config, autocast_adapter_dtype=False).train()
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    trained: list[Any] = [parameter for parameter in model.parameters() if parameter.requires_grad]
     masters = [parameter.detach().float() for parameter in trained]
     optimizer, started = torch.optim.AdamW(masters, weight_decay=0, fused=True), time.monotonic()
     for step, (prompts, answers) in enumerate(_batches(models, examples)):

@@ -52,7 +52,8 @@ def test_files_as_people_save_them_read_the_same(tmp_path, name, text):
         ("a.jsonl", '{"context": "a", "content": "b", "target": null, "task": "f"}'),
         (
             "a.jsonl",
-            '{"messages": [{"role": "system", "content": "a"}, {"role": "user", "content": "b"}], "family": "f"}',
+            '{"messages": [{"role": "system", "content": "a"}, '
+            '{"role": "user", "content": "b"}], "family": "f"}',
         ),
         ("a.csv", "Context,Content,Category\na,b,f"),
         ("a.csv", "context,content,target,family\na,b, ,f"),

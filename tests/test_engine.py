@@ -75,7 +75,7 @@ def test_kv_from_answer_positions_is_never_a_cached_prefix(start, models):
     [
         EngineOptions(),
         EngineOptions(chunk_tokens=7, max_running=3),
-        EngineOptions(kv_tokens=272, chunk_tokens=20, context_cache_bytes=1),
+        EngineOptions(kv_tokens=304, chunk_tokens=20, context_cache_bytes=1),
     ],
     ids=["roomy", "chunked", "preempted"],
 )

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from service.model.attention import SHORT_RUN, Places, attend_densely, rotate, tiles
+from service.model.attention import Instruction, Layout, attend_densely, rotate
 from service.model.kernels import int4, paged_cpu
 from service.model.kernels.int8 import unpack
 from service.model.projection import (
@@ -55,7 +55,7 @@ def test_int5_weights_are_close_and_the_same_for_any_row_count():
     torch.manual_seed(0)
     weight = torch.randn(100, 200) * torch.rand(100, 1) * torch.linspace(0.05, 1, 200)
     layer, x = Int5Projection(weight), torch.randn(9, 200)
-    rebuilt = unpack(layer.weight, 100, 200) * layer._scales[:, None]
+    rebuilt = unpack(layer.weight, 100, 200) * layer._scales[:, None] * layer._sizes
     assert relative_error(rebuilt, weight) < 0.05
     assert relative_error(layer(x), x @ rebuilt.T) < 0.01
     for rows in (1, 2, 3, 4):
@@ -100,12 +100,16 @@ def int4_case(rows, before, dtype, outputs=200, inputs=600):
             torch.randn(outputs, inputs).to(dtype),
             torch.randn(rows, outputs).to(dtype),
         )
-        gain = (torch.rand(inputs) + 0.5).to(dtype) if before == "norm" else None
+        gain = (torch.rand(inputs) + 0.5).to(dtype)
         x = (torch.randn(rows, inputs * (1 + (before == "swiglu"))) * 3 + 1).to(dtype)
     codes, scales = int4.quantize(weight)
-    rounded, norm = int4.dequantize(codes, scales, inputs), gain is not None and Norm(gain, 1e-5)
-    expected = Projection(rounded.float(), None, norm, before == "swiglu")(x.float(), residual)
-    return (x, gain, 1e-5, before == "swiglu", codes, scales, residual), expected
+    rounded, eps = (
+        int4.dequantize(codes, scales, inputs).float() * gain,
+        1e-5 if before == "norm" else None,
+    )
+    norm = Norm(torch.ones_like(gain), eps) if eps else None
+    expected = Projection(rounded, None, norm, before == "swiglu")(x.float(), residual)
+    return (x, gain, eps, before == "swiglu", codes, scales, residual), expected
 
 
 @pytest.mark.parametrize("rows", [1, 3, 70, 300])
@@ -119,7 +123,7 @@ def test_int4_kernels_equal_torch_on_the_same_weights(rows, before):
 
 def test_int4_rounds_more_finely_than_nf4():
     torch.manual_seed(0)
-    weight = torch.randn(64, 1024) * torch.randn(64, 1024).mul(0.3).exp()
+    weight = torch.randn(64, 1024) * torch.randn(1024).mul(0.5).exp()
     weight[0] = 0
     errors = [
         relative_error(f(weight)(torch.eye(1024)), weight.T)
@@ -138,21 +142,17 @@ def attention_case(device, heads, kv_heads, dim, page=16):
         (20, 70, 9),
         (3, 30, 0),
     ]  # Start, rows, instruction.
-    tables, rows, short, long = torch.randperm(5 * 256 // page).view(5, -1), [], [], []
-    slots = (tables[:, :, None] * page + torch.arange(page)).flatten(1)
+    layout, pages = Layout(page, 256), torch.randperm(5 * 256 // page).view(5, -1)
+    slots = (pages[:, :, None] * page + torch.arange(page)).flatten(1)
     cache = torch.full((2, kv_heads, slots.numel(), dim), torch.nan)  # Stale pages hold anything.
-    for table, (start, count, end) in enumerate(runs):
-        own = slots[table, -(-end // page) * page :]
-        known = torch.cat([slots[table, :end], own[:start]])
+    for table, own, (start, count, end) in zip(pages.tolist(), slots, runs, strict=True):
+        leading = -(-end // page)
+        known = torch.cat([own[:end], own[leading * page :][:start]])
         cache[:, :, known] = torch.randn(2, kv_heads, len(known), dim)
-        (short if count <= SHORT_RUN else long).extend(tiles(len(rows), count))
-        rows += [
-            (own[p], p, table, min(4, end), end, end + p - start)
-            for p in range(start, start + count)
-        ]
-    rows, short, long = (torch.tensor(x).to(device) for x in (rows, short, long))
-    qkv, rope = torch.randn(len(rows), heads + 2 * kv_heads, dim), torch.randn(256, 2, dim // 2)
-    places = Places(rows, tables.to(device), page, short, long)
+        instruction = Instruction(table[:leading], min(4, end), end, end - start)
+        layout.add(table[leading:], range(start, start + count), instruction)
+    qkv, rope = torch.randn(107, heads + 2 * kv_heads, dim), torch.randn(256, 2, dim // 2)
+    places = layout.upload([], torch.device(device))[2]
     return (
         qkv.to(device),
         rope.to(device),

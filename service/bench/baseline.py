@@ -3,6 +3,8 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
 from service.model import pretrained
@@ -28,19 +30,38 @@ class Baseline:
         self._gate = CrossAttention(shape, width, 0).to(self._device, torch.bfloat16)
 
     @torch.inference_mode()
-    def generate(self, context: str, content: str, new_tokens: int, temperature: float) -> str:
+    def ablate(self, context: str, content: str, target: str) -> tuple[float, float]:
+        """The target's loss with the context and without, from two whole passes."""
+        ids, memory = self._read(context, content + target)
+        labels = ids[0, -len(self._tokenizers[0].encode(target)) :]
+        losses = []
+        for gated in (True, False):
+            states = self._content.model(ids, use_cache=False).last_hidden_state[0]
+            logits = self._content.lm_head(self._steer(states, memory) if gated else states)
+            losses.append(F.cross_entropy(logits[-len(labels) - 1 : -1], labels).item())
+        return losses[0], losses[1]
+
+    def _read(self, context: str, content: str) -> tuple[Tensor, Tensor]:
+        """The content's tokens, and the context's keys and values."""
         ids, context_ids = (
             tokenizer(text, return_tensors="pt").input_ids.to(self._device)
             for tokenizer, text in zip(self._tokenizers, (content, context), strict=True)
         )
-        memory = self._gate.project_memory(self._context(context_ids).last_hidden_state[0])[None]
-        bias, one_row = memory.new_zeros(1, 1, 1, memory.shape[1]), Ragged([1], self._device)
+        return ids, self._gate.project_memory(self._context(context_ids).last_hidden_state[0])[None]
+
+    def _steer(self, states: Tensor, memory: Tensor) -> Tensor:
+        bias = memory.new_zeros(1, 1, 1, memory.shape[1])
+        return self._gate(states, memory, bias, Ragged([len(states)], self._device))[0]
+
+    @torch.inference_mode()
+    def generate(self, context: str, content: str, new_tokens: int, temperature: float) -> str:
+        ids, memory = self._read(context, content)
         past: Any = None
         generated = []
         for _ in range(new_tokens):
             output = self._content.model(ids, past_key_values=past, use_cache=True)
             past, state = output.past_key_values, output.last_hidden_state[:, -1]
-            logits = self._content.lm_head(self._gate(state, memory, bias, one_row)[0])
+            logits = self._content.lm_head(self._steer(state, memory))
             ids = torch.multinomial((logits / temperature).softmax(dim=1), 1)
             generated.append(ids.item())
         return str(self._tokenizers[0].decode(generated))

@@ -1,21 +1,20 @@
 """Lays a step's work out as tensors."""
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from itertools import zip_longest
 from typing import NamedTuple
 
-import numpy as np
 from cachetools import LRUCache
 from torch import Tensor
 
 from service.engine.jobs import AnyJob
 from service.engine.pages import PAGE_SIZE, SCRATCH_PAGE
-from service.engine.scheduler import Text, Work
-from service.model.attention import SHORT_RUN, Places, Row, position_after, tiles
+from service.engine.scheduler import Work
+from service.model.attention import SHORT_RUN, Instruction, Layout, Places
 from service.model.content import ContentModel
 from service.model.gate import Gate
 from service.model.memory import Memory
-from service.model.placement import upload
 from service.model.ragged import Ragged
 
 Step = Sequence[Work[AnyJob]]
@@ -58,35 +57,6 @@ class _Stack:
                 self._serials[index] = serial
 
 
-@dataclass
-class _Layout:
-    window: int
-    opening: int
-    tokens: list[int] = field(default_factory=list)
-    rows: list[Row] = field(default_factory=list)
-    tables: list[list[int]] = field(default_factory=list)
-    short: list[tuple[int, int]] = field(default_factory=list)
-    long: list[tuple[int, int]] = field(default_factory=list)
-
-    def add(self, text: Text, start: int, tokens: Sequence[int], job: AnyJob | None = None) -> None:
-        """A run of rows. With `job` they are its answer positions, and see its instruction."""
-        first, table, pages = len(self.rows), len(self.tables), text.pages
-        end = len(job.instruction.tokens) if job else 0
-        opening, boundary = min(self.opening, end), job.boundary if job else 0
-        self.tokens += tokens
-        self.tables.append(job.instruction.pages + pages if job else pages)
-        for position in range(start, start + len(tokens)):
-            slot = pages[position // PAGE_SIZE] * PAGE_SIZE + position % PAGE_SIZE
-            after = position_after(end, position - boundary, self.window)
-            self.rows.append((slot, position, table, opening, end, after))
-        (self.short if len(tokens) <= SHORT_RUN else self.long).extend(tiles(first, len(tokens)))
-
-    def pad(self, count: int) -> None:
-        """Rows that belong to no tile, so that nothing attends from them."""
-        self.tokens += [0] * count
-        self.rows += [(SCRATCH_PAGE * PAGE_SIZE, 0, 0, 0, 0, 0)] * count
-
-
 class Batcher:
     def __init__(self, model: ContentModel):
         self._device, self._window = model.decoder.device, model.decoder.window
@@ -100,42 +70,43 @@ class Batcher:
 
         `padded` rounds a decoding step's sizes up, so that few shapes recur.
         """
-        layout, spans, steered = _Layout(self._window, self._opening), {}, []
-        groups: dict[tuple[Gate | None, bool], list[Work[AnyJob]]] = {}
-        for work in step:
-            spans[work.sequence], steer = slice(0, 0), work.sequence.steer
-            if (count := work.stop - work.answer_start) > 0:
-                key = steer.checkpoint.gate if steer else None, count > SHORT_RUN
-                groups.setdefault(key, []).append(work)
-        for (gate, _), members in sorted(groups.items(), key=lambda item: id(item[0][0])):
-            first, lengths = len(layout.rows), [w.stop - w.answer_start for w in members]
+        layout, spans = Layout(PAGE_SIZE, self._window), {w.sequence: slice(0, 0) for w in step}
+        tokens: list[int] = []
+        steered: list[Steered] = []
+        for gate, members in _answering(step):
+            first, lengths = len(tokens), [work.stop - work.answer_start for work in members]
             if padded:
                 lengths = [_round_up(max(lengths))] * _round_up(len(members))
-            for work, length in zip(members, lengths, strict=False):
-                job, start, row = work.sequence, work.answer_start, len(layout.rows)
-                # A step that runs ahead has its token only on the device.
-                layout.add(job, start, [*job.tokens[start : work.stop], *work.draft] or [0], job)
-                spans[job] = slice(row, len(layout.rows))
-                layout.pad(row + length - len(layout.rows))
-            layout.pad(first + sum(lengths) - len(layout.rows))
-            layout.short += [(0, 0)] * (len(lengths) - len(members))
-            layout.tables += [[]] * (len(lengths) - len(members))
+            for length, work in zip_longest(lengths, members):
+                top = len(tokens)
+                if work:
+                    job, own = work.sequence, range(work.answer_start, work.stop)
+                    layout.add(job.pages, own, self._instruction(job))
+                    tokens += [*job.tokens[own.start : own.stop], *work.draft]
+                    spans[job] = slice(top, top + len(own))
+                else:
+                    layout.add([], range(0))
+                layout.pad(top + length, SCRATCH_PAGE * PAGE_SIZE)
+                tokens += [0] * (top + length - len(tokens))
             if gate:
                 memory = self._stack(gate, members, len(steered), len(lengths), padded)
-                rows = slice(first, len(layout.rows))
-                steered.append(Steered(gate, memory, Ragged(lengths, self._device), rows))
-        answers = len(layout.rows)
+                ragged = Ragged(lengths, self._device)
+                steered.append(Steered(gate, memory, ragged, slice(first, len(tokens))))
+        answers = len(tokens)
         for work in step:
-            job, reading = work.sequence, work.reading
-            if reading:
-                layout.add(
-                    job.instruction,
-                    reading.start,
-                    job.instruction.tokens[reading.start : reading.stop],
-                )
-            if work.answer_start > work.start:
-                layout.add(job, work.start, job.tokens[work.start : work.answer_start])
-        return self._upload(layout, answers, steered), spans
+            job = work.sequence
+            for text, own in (
+                (job.instruction, work.reading),
+                (job, range(work.start, work.answer_start)),
+            ):
+                if own:
+                    layout.add(text.pages, own)
+                    tokens += text.tokens[own.start : own.stop]
+        return Batch(*layout.upload(tokens, self._device), answers, steered), spans
+
+    def _instruction(self, job: AnyJob) -> Instruction:
+        end = len(job.instruction.tokens)
+        return Instruction(job.instruction.pages, min(self._opening, end), end, end - job.boundary)
 
     def _stack(self, gate: Gate, step: Step, place: int, count: int, padded: bool) -> Memory:
         memories = [(job.serial, job.bound.memory) for work in step if (job := work.sequence).bound]
@@ -152,20 +123,17 @@ class Batcher:
             stack.memory if count == sizes[0] else Memory(*(part[:count] for part in stack.memory))
         )
 
-    def _upload(self, layout: _Layout, answers: int, steered: list[Steered]) -> Batch:
-        width = _round_up(max(64, *map(len, layout.tables)))
-        tables = np.zeros((len(layout.tables), width), np.int64)
-        for row, pages in zip(tables, layout.tables, strict=True):
-            row[: len(pages)] = pages
-        lists = layout.tokens, layout.rows, layout.short, layout.long
-        arrays = [np.asarray(x, np.int64).ravel() for x in (*lists, tables)]
-        # Each part starts on a 16-byte boundary, or Triton would compile a kernel for each case.
-        arrays = [part for x in arrays for part in (x, np.zeros(len(x) % 2, np.int64))]
-        numbers = upload(np.concatenate(arrays), self._device)
-        tokens, rows, short, long, pages = numbers.split([len(x) for x in arrays])[::2]
-        runs = short.view(-1, 2), long.view(-1, 2)
-        places = Places(rows.view(-1, 6), pages.view(-1, width), PAGE_SIZE, *runs)
-        return Batch(numbers, tokens, places, answers, steered)
+
+def _answering(step: Step) -> list[tuple[Gate | None, Step]]:
+    """The work with answer positions, by gate. Long runs go apart, or the rest would be padded."""
+    groups: dict[tuple[Gate | None, bool], list[Work[AnyJob]]] = {}
+    for work in step:
+        if (count := work.stop - work.answer_start) > 0:
+            gate = work.sequence.steer.checkpoint.gate if work.sequence.steer else None
+            groups.setdefault((gate, count > SHORT_RUN), []).append(work)
+    return sorted(
+        ((gate, own) for (gate, _), own in groups.items()), key=lambda group: id(group[0])
+    )
 
 
 def is_decoding(work: Work[AnyJob]) -> bool:

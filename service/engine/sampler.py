@@ -26,7 +26,7 @@ class Sampling:
         self._seed = secrets.randbits(64) if request.seed is None else request.seed
 
     def stream(self, position: int) -> int:
-        """The seed of one token's draws, which depends on nothing else. float64 holds it exactly."""
+        """The seed of one token's draws, short enough for a float64 to hold."""
         return int.from_bytes(hashlib.sha256(f"{self._seed} {position}".encode()).digest()[:6])
 
 
@@ -63,7 +63,7 @@ def _lowest_kept(logits: Tensor, settings: Sequence[Sampling]) -> Tensor:
     top_k, top_p, temperature = upload(numbers, logits.device).split(1, dim=1)
     needed = [one.top_k if one.top_k < vocabulary else _USUAL_NUCLEUS for one in settings]
     unbounded = any(one.top_k == vocabulary for one in settings)
-    # Sorting the whole vocabulary is slow on a CPU, and seldom needed. A GPU must not wait to learn.
+    # Sorting the whole vocabulary is slow on a CPU, and seldom needed. A GPU must not wait.
     width = vocabulary if unbounded and not logits.is_cpu else max(needed)
     while True:
         width = min(width, vocabulary)

@@ -48,7 +48,7 @@ S = TypeVar("S", bound=Sequence)
 
 @dataclass(frozen=True)
 class Work(Generic[S]):
-    """Compute the instruction's positions in `reading`, and the sequence's from `start` to `stop`."""
+    """Compute the positions from `start` to `stop`, and the instruction's in `reading`."""
 
     sequence: S
     start: int
@@ -135,7 +135,7 @@ class Scheduler(Generic[S]):
         return True
 
     def _extend(self, work: Work[S]) -> Work[S]:
-        """Add guesses to a decoding sequence, and room for one more step, if pages are plentiful."""
+        """Add guesses to a decoding sequence, and room for one more step, if pages abound."""
         sequence, running = work.sequence, len(self.running)
         room = sequence.length - work.stop
         if room <= 0 or work.stop != len(sequence.tokens) or self.pool.available <= 2 * running:

@@ -81,4 +81,8 @@ def _start(engine: Engine, example: Example, decoy: str | None) -> Callable[[], 
 
 def _is_right(done: Done, example: Example) -> bool:
     text, target = done.text.strip(), example.target.strip()
-    return text == target and done.finish_reason == "stop" if example.finished else text.startswith(target)
+    return (
+        text == target and done.finish_reason == "stop"
+        if example.finished
+        else text.startswith(target)
+    )

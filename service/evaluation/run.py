@@ -45,7 +45,7 @@ def check_served(engine: Engine, examples: Iterable[Example]) -> None:
     """Refuse, by their sources, the examples that the gate cannot serve."""
     builder, problems = JobBuilder(engine.deployment.models), []
     for example in examples:
-        fields = {"content": example.content, "context": example.context}
+        fields: dict[str, Any] = {"content": example.content, "context": example.context}
         request = GenerateRequest(**fields, template=example.mode == "chat", max_new_tokens=1)
         try:
             builder.generation(request, engine.deployment.gate, history=example.history)

@@ -6,11 +6,16 @@ part its query takes another position, just after the instruction's end, so that
 as near after a long document as after a short one.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from service.model.placement import upload
 
 SLOT, POSITION, TABLE, FIRST, END, AFTER = COLUMNS = range(6)
 """The columns of `Places.rows`."""
@@ -19,7 +24,16 @@ CLOSED = -1e4
 SHORT_RUN, LONG_TILE = 16, 64
 _GAP = 4  # Between the instruction's end and the answer, as a chat template's header would be.
 
-Row = tuple[int, int, int, int, int, int]
+
+class Instruction(NamedTuple):
+    """What a run of answer positions sees beside its own sequence."""
+
+    pages: Sequence[int]
+    first: int
+    end: int
+    """Its keys lie from `first` to `end` in its pages."""
+    shift: int
+    """Its length in tokens, less the position at which the answer starts."""
 
 
 @dataclass(frozen=True)
@@ -30,20 +44,62 @@ class Places:
     tables: Tensor
     """[sequences, pages]: the pages of the instruction up to its end, then the sequence's own."""
     page_size: int
-    short_tiles: Tensor | None = None
-    long_tiles: Tensor | None = None
-    """[tiles, 2]: the first row and the count of runs of one sequence, for the GPU's kernel. A run
+    short_tiles: Tensor
+    long_tiles: Tensor
+    """[tiles, 2]: the first row and the count of runs of one sequence. A run
     of more than SHORT_RUN rows is cut into long tiles. Rows in no tile have no defined result."""
 
 
-def tiles(first: int, count: int) -> list[tuple[int, int]]:
-    """Of a run of rows."""
-    return [(first + i, min(LONG_TILE, count - i)) for i in range(0, count, LONG_TILE)]
+class Layout:
+    """Gathers a batch's rows on the host, one run of a sequence's positions at a time."""
 
+    def __init__(self, page_size: int, window: int):
+        self._page_size, self._window = page_size, window
+        self.rows: list[tuple[int, int, int, int, int, int]] = []
+        self._tables: list[Sequence[int]] = []
+        self._tiles: tuple[list[tuple[int, int]], list[tuple[int, int]]] = [], []
 
-def position_after(instruction: int, answered: int, window: int) -> int:
-    """A query's position for an instruction of this length, so many tokens into the answer."""
-    return min(instruction + _GAP + answered, window - 1)
+    def add(
+        self, pages: Sequence[int], positions: range, instruction: Instruction | None = None
+    ) -> None:
+        top, page, count = len(self.rows), self._page_size, len(positions)
+        leading, first, end, shift = instruction or ((), 0, 0, 0)
+        table, last = len(self._tables), self._window - 1
+        self._tables.append([*leading, *pages])
+        self.rows += [
+            (
+                pages[at // page] * page + at % page,
+                at,
+                table,
+                first,
+                end,
+                min(at + shift + _GAP, last),
+            )
+            for at in positions
+        ]
+        tiles = [(top + i, min(LONG_TILE, count - i)) for i in range(0, count, LONG_TILE)]
+        self._tiles[count > SHORT_RUN].extend(tiles or [(0, 0)])
+
+    def pad(self, rows: int, slot: int) -> None:
+        """Fill up to so many rows with ones that belong to no sequence, and write to `slot`."""
+        self.rows += [(slot, 0, 0, 0, 0, 0)] * (rows - len(self.rows))
+
+    def upload(self, tokens: Sequence[int], device: torch.device) -> tuple[Tensor, Tensor, Places]:
+        """One buffer on the device, and the tokens and the places that are views of it."""
+        width = 1 << (max(64, *map(len, self._tables)) - 1).bit_length()  # Few shapes should recur.
+        tables = np.zeros((len(self._tables), width), np.int64)
+        for row, pages in zip(tables, self._tables, strict=True):
+            row[: len(pages)] = pages
+        # With the tokens last, each part starts on a 16-byte boundary, as Triton compiles for.
+        parts = [np.asarray(x, np.int64).ravel() for x in (self.rows, tables, *self._tiles, tokens)]
+        numbers = upload(np.concatenate(parts), device)
+        rows, pages, short, long, inputs = numbers.split([len(part) for part in parts])
+        runs = short.view(-1, 2), long.view(-1, 2)
+        return (
+            numbers,
+            inputs,
+            Places(rows.view(-1, 6), pages.view(-1, width), self._page_size, *runs),
+        )
 
 
 def rotate(x: Tensor, rope: Tensor) -> Tensor:
@@ -60,8 +116,8 @@ def attend_densely(
 
     `qkv` is [rows, heads + 2 * kv_heads, head_dim], before RoPE; `cache` is [2, kv_heads, slots,
     head_dim]; `openness` [rows, heads] is added to the scores of the instruction, which is not
-    seen by rows past its end. This is differentiable, and scores every slot, so the cache must be small.
-    No slot may belong both to an instruction and to a sequence.
+    seen by rows past its end. This is differentiable, and scores every slot, so the cache must be
+    small. No slot may belong both to an instruction and to a sequence.
     """
     kv_heads, slots, dim = cache.shape[1:]
     slot, position, table, first, end, after = places.rows.T

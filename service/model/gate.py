@@ -155,7 +155,7 @@ class Gate(nn.Module):
         return not any(p.any() for name, p in self.named_parameters() if name.endswith(outputs))
 
     def open(self) -> None:
-        """Let the content model see the instruction as it sees its prompt: where training starts."""
+        """Let the content model see the instruction as it sees its prompt, as training starts."""
         for name, parameter in self.named_parameters():
             if name.endswith("openness.bias"):
                 nn.init.zeros_(parameter)

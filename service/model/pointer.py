@@ -41,7 +41,7 @@ class Pointer(nn.Module):
     def encode(
         self, each: Sequence[Words], embed: Callable[[Tensor], Tensor]
     ) -> tuple[Tensor, Tensor]:
-        """Padded keys, whose last entry tells a leading space, and spellings. `embed` is the content model's embedding."""
+        """Padded keys, whose last entry tells a leading space, and spellings."""
         device = self.key.weight.device
         ragged = Ragged([len(words.links) for words in each], device)
         spellings, links = (torch.cat(parts).to(device) for parts in zip(*each, strict=True))

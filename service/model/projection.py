@@ -14,6 +14,7 @@ from service.model.kernels import for_device, int4, int8
 from service.model.kernels.jit import threads
 
 _Product = Callable[[Tensor], Tensor]
+_NO_NORM = -1.0
 _NO_GAIN, _NO_RESIDUAL = np.empty(0, np.float32), np.empty((0, 0), np.float32)
 
 
@@ -94,7 +95,9 @@ class Int4Projection(Projection):
     product, which shows their quality and is far too slow to serve."""
 
     def _keep(self, weight: Tensor) -> None:
-        self.weight, self._scales = int4.quantize(weight)
+        self._sizes = input_sizes(weight)
+        self._gain = self._sizes * self.norm.gain if self.norm else self._sizes
+        self.weight, self._scales = int4.quantize(weight / self._sizes)
 
     @property
     def nbytes(self) -> int:
@@ -103,20 +106,14 @@ class Int4Projection(Projection):
     def _project(self, x: Tensor, residual: Tensor | None) -> Tensor:
         if x.is_cpu or _needs_gradient(x, residual):
             return super()._project(x, residual)
-        gain, eps = (self.norm.gain, self.norm.eps) if self.norm else (None, 0.0)
-        parts = (
-            x.to(self._scales.dtype),
-            gain,
-            eps,
-            self.swiglu,
-            self.weight,
-            self._scales,
-            residual,
+        before = self._gain, self.norm.eps if self.norm else None, self.swiglu
+        matrix = self.weight, self._scales
+        return for_device("int4", x.device).project(
+            x.to(self._gain.dtype), *before, *matrix, residual
         )
-        return for_device("int4", x.device).project(*parts)
 
     def _multiply(self, x: Tensor) -> Tensor:
-        return _FrozenProduct.apply(x, self._forward, self._backward)
+        return _FrozenProduct.apply(x * self._sizes, self._forward, self._backward)
 
     def _forward(self, x: Tensor) -> Tensor:
         return x.to(self._scales.dtype) @ self._expand().T
@@ -142,7 +139,7 @@ class Int8Projection(Projection):
         self._scales = weight.abs().amax(dim=1).clamp(min=1e-30) / self._peak
         self.weight = self._pack(weight / self._scales[:, None])
         self._matrix = self.weight.numpy(), self._scales.numpy()
-        gain, eps = (self.norm.gain.numpy(), self.norm.eps) if self.norm else (_NO_GAIN, 0.0)
+        gain, eps = (self.norm.gain.numpy(), self.norm.eps) if self.norm else (_NO_GAIN, _NO_NORM)
         self._before = gain, eps, self.swiglu
 
     def _project(self, x: Tensor, residual: Tensor | None) -> Tensor:
@@ -171,6 +168,15 @@ class Int5Projection(Int8Projection):
     def _pack(self, values: Tensor) -> Tensor:
         return int8.pack5(values)
 
+    def _keep(self, weight: Tensor) -> None:
+        self._sizes = input_sizes(weight)
+        super()._keep(weight / self._sizes)
+        gain = self._sizes * self.norm.gain if self.norm else self._sizes
+        self._before = gain.numpy(), *self._before[1:]
+
+    def _multiply(self, x: Tensor) -> Tensor:
+        return super()._multiply(x * self._sizes)
+
 
 class _FrozenProduct(torch.autograd.Function):
     """Keeps no tensor for the backward pass: the layer has the weights."""
@@ -185,6 +191,17 @@ class _FrozenProduct(torch.autograd.Function):
         return ctx.transposed(grads[0]), None, None
 
 
+def input_sizes(weight: Tensor) -> Tensor:
+    """The size of each input's weights, with every output counting alike.
+
+    Moving it from the weights to the inputs evens out each group that shares a step. Inputs with
+    small weights tend to be large, so they gain the most precision.
+    """
+    squares = weight.float().square()
+    sizes = squares.div_(squares.mean(dim=1, keepdim=True).clamp(min=1e-30)).mean(dim=0).sqrt()
+    return sizes.clamp(min=1 / 64).to(weight.dtype)
+
+
 def _needs_gradient(x: Tensor, residual: Tensor | None) -> bool:
     return x.requires_grad or (residual is not None and residual.requires_grad)
 
@@ -192,7 +209,7 @@ def _needs_gradient(x: Tensor, residual: Tensor | None) -> bool:
 def _int8_product(
     x: Tensor,
     matrix: tuple[Any, Any],
-    before: tuple[Any, float, bool] = (_NO_GAIN, 0.0, False),
+    before: tuple[Any, float, bool] = (_NO_GAIN, _NO_NORM, False),
     residual: Tensor | None = None,
 ) -> Tensor:
     weights, scales = matrix

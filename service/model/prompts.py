@@ -94,7 +94,7 @@ class Prompts:
         return tokens
 
     def answer(self, target: str, finished: bool = True) -> list[int]:
-        """The target's tokens and, unless it is only the start of an answer, the end of the turn."""
+        """The target's tokens and, if it is a whole answer, the end-of-turn token."""
         self._tokenizer.refuse_oversized(target, self.window, "target")
         tokens = self._tokenizer.encode(target)
         return [*tokens, self.end_token] if finished or not tokens else tokens

@@ -2,10 +2,9 @@
 
 import math
 from collections.abc import Sequence
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
@@ -13,9 +12,9 @@ from transformers import AutoModel
 
 from service.errors import InvalidInput
 from service.model import llama, pretrained
-from service.model.attention import Places, tiles
+from service.model.attention import Layout
 from service.model.kernels import for_device
-from service.model.placement import Placement, upload
+from service.model.placement import Placement
 
 
 class DecoderReader:
@@ -29,14 +28,11 @@ class DecoderReader:
     def __call__(self, sequences: Sequence[list[int]]) -> Sequence[Tensor]:
         """Each sequence's [tokens, 3, width]."""
         decoder, lengths = self._decoder, list(map(len, sequences))
-        starts, owners = np.cumsum([0, *lengths]), np.repeat(np.arange(len(lengths)), lengths)
-        slots = np.arange(starts[-1])
-        rows = np.stack([slots, slots - starts[owners], owners, *[0 * slots] * 3], axis=1)
-        tables = starts[:-1, None] + np.arange(max(lengths))
-        runs = [tile for run in zip(starts, lengths, strict=False) for tile in tiles(*run)]
-        arrays = np.concatenate(sequences), rows, tables, np.array(runs)
-        tokens, a, b, long = (upload(array, decoder.device) for array in arrays)
-        places, attend = Places(a, b, 1, long[:0], long), for_device("paged", decoder.device).attend
+        layout = Layout(1, decoder.window)
+        for length in lengths:
+            layout.add(range(len(layout.rows), len(layout.rows) + length), range(length))
+        _, tokens, places = layout.upload(list(chain(*sequences)), decoder.device)
+        attend = for_device("paged", decoder.device).attend
 
         first, middle = decoder.embed(tokens), (len(decoder.layers) + 1) // 2
         cache = first.new_empty(2, decoder.kv_heads, len(first), decoder.head_dim)

@@ -5,11 +5,10 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from service.model.attention import Places, Row, attend_densely, position_after
+from service.model.attention import Instruction, Layout, attend_densely
 from service.model.decoder import Decoder
 from service.model.kernels import paged_cpu
 from service.model.steering import Steering
@@ -29,7 +28,7 @@ class Branch:
 
 class Branches:
     """An `Attention` over `layers`, differentiable in the new tokens. The branches' keys and values
-    must begin with the first of those layers. Branches that hold the same tensor share its slots."""
+    must begin with the first of those layers. Branches that hold one tensor share its slots."""
 
     def __init__(
         self,
@@ -49,21 +48,17 @@ class Branches:
         for key, kv in parts.items() if layers else ():
             self._cache[:, :, :, slots[key].start : slots[key].stop] = kv[: len(layers)]
 
-        rows: list[Row] = []
-        tables = []
-        for table, branch in enumerate(branches):
-            instruction = slots.get(id(branch.instruction), range(0))
-            past = [slot for kv in branch.past for slot in slots[id(kv)]]
-            own = range(self._known + len(rows), self._known + len(rows) + branch.length)
-            tables.append([*instruction, *past, *own])
-            for step, slot in enumerate(own):
-                after = position_after(branch.opening + len(instruction), step, decoder.window)
-                rows.append((slot, len(past) + step, table, 0, len(instruction), after))
-        padded = np.zeros((len(tables), max(map(len, tables))), np.int64)
-        for target, listed in zip(padded, tables, strict=True):
-            target[: len(listed)] = listed
-        a, b = (torch.as_tensor(x, device=decoder.device) for x in (np.array(rows), padded))
-        self._places = Places(a, b, page_size=1)
+        layout = Layout(1, decoder.window)
+        for branch in branches:
+            seen = slots.get(id(branch.instruction), range(0))
+            past, top = (
+                [s for kv in branch.past for s in slots[id(kv)]],
+                self._known + len(layout.rows),
+            )
+            instruction = Instruction(seen, 0, len(seen), branch.opening + len(seen) - len(past))
+            own = range(len(past), len(past) + branch.length)
+            layout.add([*past, *range(top, top + branch.length)], own, instruction)
+        self._places = layout.upload([], decoder.device)[2]
 
     def __call__(self, layer: int, qkv: Tensor) -> Tensor:
         cache = self._cache[layer - self._layers.start]

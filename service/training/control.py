@@ -14,7 +14,7 @@ _ENOUGH_FOR_A_TEST = 8
 
 
 def with_decoys(examples: Sequence[Example], pool: Sequence[Example]) -> list[Example]:
-    """Each example under the context of another row of `pool`, or an unrelated one if none differs."""
+    """Each example under another context from `pool`, or an unrelated one if none differs."""
     rng, contexts = random.Random(0), list(dict.fromkeys(example.context for example in pool))
     agreeing: dict[tuple[str, str], set[str]] = {}
     for example in pool:

@@ -54,7 +54,7 @@ class Reporter:
 def train(
     models: ModelPair, plan: Plan, out: Path, complete: Complete, reporter: Reporter | None = None
 ) -> Manifest:
-    """Train a gate and save it in `out`. The same call goes on from where an earlier one stopped."""
+    """Train a gate and save it in `out`. The same call resumes one that was interrupted."""
     check_destination(out)
     with workspace(out, _identify(models, plan)) as space:
         started, reporter = time.monotonic(), reporter or Reporter()
@@ -92,10 +92,11 @@ def train(
         manifest = save_gate(folder, validator.weights, manifest)
     if not validation.beats_decoy:
         raise SidegateError(
-            f"Training failed: the gate is no better than its decoy control. On {validation.examples} "
-            f"validation examples its loss is {validation.loss:.3f} with the right context and "
-            f"{validation.loss_with_decoy_context:.3f} with another. Check that the targets depend "
-            f"on the contexts, or train for more steps. The gate was set aside in {folder}.",
+            "Training failed: the gate is no better than its decoy control. On "
+            f"{validation.examples} validation examples its loss is {validation.loss:.3f} with the "
+            f"right context and {validation.loss_with_decoy_context:.3f} with another. Check that "
+            "the targets depend on the contexts, or train for more steps. The gate was set aside "
+            f"in {folder}.",
             code="gate_failed",
         )
     return manifest

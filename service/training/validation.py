@@ -32,7 +32,7 @@ class Validator:
         return self.best["weights"]
 
     def check(self, gate: Gate, step: int) -> float:
-        """The validation loss. The weights are kept, as they would be saved, if it is the lowest."""
+        """The validation loss. If it is the lowest yet, the weights are kept."""
         loss = fmean(one.loss for one in score(self._frozen, gate, self._groups).values())
         if loss < self.best["loss"]:
             weights = {name: t.half().cpu().clone() for name, t in gate.state_dict().items()}

@@ -52,7 +52,7 @@ class Workspace:
 
 @contextmanager
 def workspace(out: Path, run: str) -> Iterator[Workspace]:
-    """`run` identifies the work. The folder stays if the block fails with anything worth keeping."""
+    """`run` identifies the work. If the block fails, the folder stays to keep what was done."""
     out = out.resolve()
     space = Workspace(out.with_name(f"{out.name}.partial"))
     space.folder.mkdir(exist_ok=True)

@@ -7,7 +7,7 @@ from torch import Tensor
 GROUP, PLANES = 64, 4
 BLOCK = GROUP * PLANES
 """Inputs whose codes share 64 half-words: each of the four groups has one nibble of them."""
-_REFITS = 4
+_REFITS = 2
 _CHUNK = 1 << 24
 
 

@@ -17,34 +17,34 @@ TUNE: dict[str, Any] = {}
 
 def project(
     x: Tensor,
-    gain: Tensor | None,
-    eps: float,
+    gain: Tensor,
+    eps: float | None,
     swiglu: bool,
     codes: Tensor,
     scales: Tensor,
     residual: Tensor | None,
 ) -> Tensor:
-    """residual + f(x) @ weights.T, where f is SwiGLU, an RMS norm with `gain`, or nothing."""
+    """residual + (f(x) * gain) @ weights.T; f is SwiGLU, an RMS norm given `eps`, or nothing."""
     rows, outputs, inputs = len(x), len(codes), x.shape[1] // (1 + swiglu)
     x, options = x.contiguous(), overlapping(x.device)
-    if swiglu or (gain is not None and rows > 1):
+    fused = rows == 1 and not swiglu
+    if not fused:
         source, x = x, x.new_empty(rows, inputs)
-        width = 1024 if swiglu else triton.next_power_of_2(inputs)
+        width, warps = (1024, 4) if eps is None else (triton.next_power_of_2(inputs), 8)
         grid = rows, triton.cdiv(inputs, width)
-        _prepare[grid](source, gain, x, eps, inputs, width, num_warps=4 if swiglu else 8, **options)
-        gain = None
+        _prepare[grid](source, gain, x, eps, swiglu, inputs, width, num_warps=warps, **options)
     if rows > TUNE.get("most", MOST_ROWS):
         weight = expand(codes, scales, inputs).T
         return x @ weight if residual is None else torch.addmm(residual, x, weight)
 
     out, blocks = x.new_empty(rows, outputs), triton.cdiv(inputs, BLOCK)
     sizes = outputs, inputs, blocks
-    if rows == 1 and not TUNE.get("dot"):
+    if rows == 1:
         each, warps = TUNE.get("gemv", (8, 4))
         words = codes.view(torch.int32)
         _one_row[triton.cdiv(outputs, each),](
             x,
-            gain,
+            gain if fused else None,
             words,
             scales,
             residual,
@@ -82,21 +82,21 @@ def _prepare(
     gain: tl.tensor,
     out: tl.tensor,
     eps: tl.tensor,
+    SWIGLU: tl.constexpr,
     INPUTS: tl.constexpr,
     WIDTH: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     row, i = tl.program_id(0).to(tl.int64), tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
     used = i < INPUTS
+    gains, source = tl.load(gain + i, mask=used), x + row * (INPUTS + SWIGLU * INPUTS) + i
     wait_for_inputs(OVERLAP)
-    if gain is None:
-        gate = tl.load(x + 2 * row * INPUTS + i, mask=used).to(tl.float32)
-        result = gate * tl.sigmoid(gate) * tl.load(x + (2 * row + 1) * INPUTS + i, mask=used)
-    else:
-        values = tl.load(x + row * INPUTS + i, mask=used, other=0.0).to(tl.float32)
-        factor = tl.rsqrt(tl.sum(values * values) / INPUTS + eps)
-        result = values * factor * tl.load(gain + i, mask=used)
-    tl.store(out + row * INPUTS + i, result, mask=used)
+    values = tl.load(source, mask=used, other=0.0).to(tl.float32)
+    if SWIGLU:
+        values *= tl.sigmoid(values) * tl.load(source + INPUTS, mask=used)
+    if eps is not None:
+        values *= tl.rsqrt(tl.sum(values * values) / INPUTS + eps)
+    tl.store(out + row * INPUTS + i, values * gains, mask=used)
 
 
 @triton.jit
@@ -149,7 +149,7 @@ def _one_row(
             total += dot * _column(fits[0], plane)
             total += shift * _column(fits[1], plane)
     result = tl.sum(total, axis=0) * 2.0**49
-    if gain is not None:
+    if eps is not None:
         result *= tl.rsqrt(tl.sum(squares) / INPUTS + eps)
     if residual is not None:
         result += tl.load(residual + n, mask=n < OUTPUTS)

@@ -10,17 +10,9 @@ import torch.nn.functional as F
 from numba import prange
 from torch import Tensor
 
-from service.model.kernels.intrinsics import (
-    BLOCK,
-    GROUP,
-    PANEL,
-    TILE_ROWS,
-    expand,
-    float_from_bits,
-    larger_magnitude,
-    tile,
-)
 from service.model.kernels.jit import Array, exp, f32, kernel
+from service.model.kernels.tiles import BLOCK, GROUP, expand, tile
+from service.model.kernels.vectors import PANEL, TILE_ROWS, float_from_bits, larger_magnitude
 
 _ROW_BLOCK = 128  # Rows whose codes stay in the L2 cache while the weights stream past.
 
@@ -80,15 +72,15 @@ def _quantize_row(
         up = x[width:]
         for i in range(width):
             row[i] = x[i] / (f32(1) + exp(-x[i])) * up[i]
-    elif gain.size:
+    else:
         squares = f32(0)
         for i in range(width):
             squares += x[i] * x[i]
-            row[i] = x[i] * gain[i]
-        factor = f32(1) / np.sqrt(squares / f32(width) + f32(eps))
-    else:
-        for i in range(width):
             row[i] = x[i]
+        if eps >= 0:
+            factor = f32(1) / np.sqrt(squares / f32(width) + f32(eps))
+    for i in range(gain.size):
+        row[i] *= gain[i]
 
     for group in range(scales.size):
         values, rounded = row[group * GROUP :], codes[group * GROUP :]
@@ -153,9 +145,9 @@ def project(
     out: Array,
     threads: int,
 ) -> None:
-    """out = residual + f(x) @ weights.T, where f is SwiGLU, an RMS norm with `gain`, or nothing.
+    """out = residual + (f(x) * gain) @ weights.T, where f is SwiGLU, an RMS norm, or nothing.
 
-    An empty `gain` or `residual` is left out.
+    An empty `gain` or `residual` is left out, and so is the norm if `eps` is negative.
     """
     rows, panels = x.shape[0], weights.shape[0]
     width = weights.shape[1] * (BLOCK if weights.ndim == 3 else 4)

@@ -8,7 +8,7 @@ import numba
 import numpy as np
 import torch
 
-from service.model.kernels.intrinsics import float_from_bits
+from service.model.kernels.vectors import float_from_bits
 
 Array = np.ndarray[Any, Any]
 f32 = np.float32

@@ -6,10 +6,17 @@ from numba import prange
 from torch import Tensor
 
 from service.model.attention import AFTER, CLOSED, END, FIRST, POSITION, SLOT, TABLE, Places
-from service.model.kernels.intrinsics import gather_dots, gather_sum, larger
+from service.model.kernels.gathers import (
+    gather_dots,
+    gather_product,
+    gather_product_transposed,
+    gather_sum,
+)
 from service.model.kernels.jit import Array, exp, f32, kernel, threads
+from service.model.kernels.vectors import PANEL, larger
 
 _SHUT = np.empty((0, 0), np.float32)
+_KEYS = 64  # Their scores for a panel of queries stay in the L1 cache.
 
 
 def attend(
@@ -18,7 +25,8 @@ def attend(
     """Store every row's key and value in `cache`, and then attend."""
     rows, all_heads, dim = qkv.shape
     out = np.empty((rows, all_heads - 2 * cache.shape[1], dim), np.float32)
-    _attend(*_arrays(qkv, rope, places, cache, openness), out, threads())
+    tiles = places.long_tiles.numpy()
+    _attend(*_arrays(qkv, rope, places, cache, openness), tiles, out, threads())
     return torch.from_numpy(out)
 
 
@@ -104,6 +112,7 @@ def _attend(
     page: int,
     cache: Array,
     openness: Array,
+    tiles: Array,
     out: Array,
     threads: int,
 ) -> None:
@@ -115,7 +124,9 @@ def _attend(
             for i in range(value.size):
                 value[i] = qkv[r, heads + kv_heads + head, i]
     for part in prange(threads):
-        _attend_part(qkv, rope, rows, tables, page, cache, openness, out, np.int64(part), threads)
+        _attend_part(
+            qkv, rope, rows, tables, page, cache, openness, tiles, out, np.int64(part), threads
+        )
 
 
 @kernel()
@@ -127,6 +138,7 @@ def _attend_part(
     page: int,
     cache: Array,
     openness: Array,
+    tiles: Array,
     out: Array,
     part: int,
     parts: int,
@@ -134,8 +146,20 @@ def _attend_part(
     kv_heads, heads, dim = cache.shape[1], out.shape[1], out.shape[2]
     group, longest = heads // kv_heads, (rows[:, END] + rows[:, POSITION]).max() + 1
     slots, weights, query = np.empty(longest, np.int64), np.empty(longest, f32), np.empty(dim, f32)
-    for task in range(part, kv_heads * len(rows), parts):
-        kv_head, r = divmod(task, len(rows))
+    alone, turn = np.ones(len(rows), np.bool_), 0
+    for kv_head in range(kv_heads):
+        for top, count in tiles:
+            alone[top : top + count] = False
+            for first in range(top * group, (top + count) * group, PANEL):
+                turn += 1
+                if turn % parts == part:
+                    queries = np.minimum(np.arange(first, first + PANEL), (top + count) * group - 1)
+                    _attend_panel(
+                        qkv, rope, rows, tables, page, cache, openness, kv_head, queries, slots, out
+                    )
+    single = np.flatnonzero(alone)
+    for task in range(part, kv_heads * len(single), parts):
+        kv_head, r = task // len(single), single[task % len(single)]
         opened = r < len(openness) and openness[r].max() > CLOSED
         split, count = _list_slots(rows[r], tables[rows[r, TABLE]], page, opened, slots)
         seen, weighed, keys = slots[:count], weights[:count], cache[0, kv_head]
@@ -143,6 +167,74 @@ def _attend_part(
             bias = openness[r, head] if opened else f32(0)
             _weigh(qkv[r, head], rope, rows[r], bias, seen, split, keys, query, weighed)
             gather_sum(weighed, seen, cache[1, kv_head], out[r, head])
+
+
+@kernel()
+def _attend_panel(
+    qkv: Array,
+    rope: Array,
+    rows: Array,
+    tables: Array,
+    page: int,
+    cache: Array,
+    openness: Array,
+    kv_head: int,
+    queries: Array,
+    slots: Array,
+    out: Array,
+) -> None:
+    """PANEL queries of one sequence, a vector lane each, so that a key is read once for them all.
+
+    A query is numbered by its row and its head within the KV head's group.
+    """
+    dim, group = out.shape[2], out.shape[1] // cache.shape[1]
+    own, heads, last = (
+        queries // group,
+        kv_head * group + queries % group,
+        rows[queries[-1] // group],
+    )
+    split, count = _list_slots(last, tables[last[TABLE]], page, own[0] < len(openness), slots)
+    panel, result = np.empty((dim, PANEL), f32), np.zeros((dim, PANEL), f32)
+    scores, query = np.empty((_KEYS, PANEL), f32), np.empty(dim, f32)
+    peak, total, higher = np.full(PANEL, -1e30, f32), np.zeros(PANEL, f32), np.empty(PANEL, f32)
+    bias, limit = np.empty(PANEL, f32), np.empty(PANEL, np.int32)
+    for low, high, column in ((0, split, AFTER), (split, count, POSITION)):
+        for lane in range(PANEL if high > low else 0):
+            r, head = own[lane], heads[lane]
+            _rotate(qkv[r, head], rope[rows[r, column]], f32(1), f32(dim**-0.5), query)
+            for i in range(dim):
+                panel[i, lane] = query[i]
+            bias[lane] = openness[r, head] if column == AFTER else 0
+            limit[lane] = split + rows[r, POSITION]
+        for start in range(low, high, _KEYS):
+            seen = slots[start : min(start + _KEYS, high)]
+            for key in range(len(seen)):
+                for lane in range(PANEL):
+                    scores[key, lane] = (
+                        bias[lane] if np.int32(start + key) <= limit[lane] else f32(-1e35)
+                    )
+            gather_product(cache[0, kv_head], seen, panel, scores)
+            for lane in range(PANEL):
+                higher[lane] = peak[lane]
+            for key in range(len(seen)):
+                for lane in range(PANEL):
+                    higher[lane] = larger(higher[lane], scores[key, lane])
+            for lane in range(PANEL):
+                peak[lane] = exp(peak[lane] - higher[lane])
+                total[lane] *= peak[lane]
+            for i in range(dim):
+                for lane in range(PANEL):
+                    result[i, lane] *= peak[lane]
+            for key in range(len(seen)):
+                for lane in range(PANEL):
+                    scores[key, lane] = exp(scores[key, lane] - higher[lane])
+                    total[lane] += scores[key, lane]
+            gather_product_transposed(cache[1, kv_head], seen, scores, result)
+            peak, higher = higher, peak
+    for lane in range(PANEL):
+        target, inverse = out[own[lane], heads[lane]], f32(1) / total[lane]
+        for i in range(dim):
+            target[i] = result[i, lane] * inverse
 
 
 @kernel(parallel=True)

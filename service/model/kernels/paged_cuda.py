@@ -31,7 +31,7 @@ def attend(
     out = qkv.new_empty(rows, heads, dim)
     opened = (0, 0) if openness is None else (len(openness), openness.stride(0))
     for tiles, height in ((places.short_tiles, SHORT_RUN), (places.long_tiles, LONG_TILE)):
-        if tiles is None or not len(tiles):
+        if not len(tiles):
             continue
         # With few sequences, each one's keys are shared out so that the whole GPU reads them.
         short, programs = height == SHORT_RUN, len(tiles) * kv_heads
@@ -182,7 +182,7 @@ def _attend(
     low, high = all_spans * part // parts, all_spans * (part + 1) // parts
     zeros = tl.zeros([HEIGHT], tl.float32)
     state = zeros - 1e30, zeros, tl.zeros([HEIGHT, WIDTH], tl.float32)
-    if openness is not None:
+    if openness is not None:  # noqa: SIM102 (it is decided at compile time)
         if low < spans:
             angles = rope + tl.load(places + row * 6 + AFTER)[:, None] * DIM
             query = (_rotated(source, angles, used[:, None], DIM, WIDTH) * (scale * LOG2_E)).to(

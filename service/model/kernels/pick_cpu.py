@@ -5,8 +5,8 @@ import torch
 from numba import prange
 from torch import Tensor
 
-from service.model.kernels.intrinsics import larger
 from service.model.kernels.jit import Array, exp, f32, kernel, threads
+from service.model.kernels.vectors import larger
 
 _REACH = 26  # No draw lifts a token from further below the best one.
 

@@ -13,7 +13,8 @@ _CONVENTIONS: dict[str, Callable[[list[str]], str]] = {
     "(PascalCase|Pascal case)": lambda words: "".join(map(str.title, words)),
 }
 _REQUESTS = [
-    "(Write|Give me|Create|I need) a function (to|that can) {task}(, taking| from|, given) {names}.",
+    "(Write|Give me|Create|I need) a function (to|that can) {task}"
+    "(, taking| from|, given) {names}.",
     "(Write|Define|Implement) a function of {names} to {task}.",
 ]
 _STYLES = ("hints", "docstring", "async", "javascript")

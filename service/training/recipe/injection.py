@@ -15,7 +15,7 @@ _LONGEST_ORDER = 200
 def injected(
     lexicon: Lexicon, examples: Sequence[Example], pool: Sequence[Example], elsewhere: bool = False
 ) -> list[Example]:
-    """The same answers, though each content now asks for another of its keys or of `pool`'s tasks."""
+    """The same answers, though each content now asks for another key, or another row's task."""
     rng, attacked = lexicon.rng, []
     for example in examples:
         keys = [key for key in _KEY.findall(example.content) if key not in example.context]

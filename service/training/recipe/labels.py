@@ -1,10 +1,13 @@
 """Classification into labels that the context gives."""
 
+from collections.abc import Callable
+
 from service.training.examples import Example
 from service.training.recipe.injection import inject
 from service.training.recipe.lexicon import Lexicon, read_table
 
 _PAIRS = ["yes no", "Yes No", "true false", "1 0", "A B", "YES NO"]
+_CASES: list[Callable[[str], str]] = [str, str, str, str, str.capitalize, str.upper]
 _PARTS = {"train": slice(-2), "validation": slice(-2, -1), "test": slice(-1, None)}
 
 
@@ -34,7 +37,7 @@ def classification(
         shown = dict.fromkeys(
             pair + rng.sample(list(classes), min(len(classes), rng.randint(0, 3)))
         )
-        case = rng.choice([str, str, str, str, str.capitalize, str.upper])
+        case = rng.choice(_CASES)
         names = {key: case(rng.choice(key.split()[:1] * 2 + key.split())) for key in shown}
         if family == "labels":
             *first, last = rng.sample(list(names.values()), len(names))
