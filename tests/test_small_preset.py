@@ -5,22 +5,25 @@ import re
 import shlex
 import subprocess
 from pathlib import Path
+from statistics import fmean
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from alignment.merging import merge
+from benchmarks.exact import answers
 from benchmarks.forks import noisy_fork, save_fork, scramble, smollm2
 from service.admin_client import AdminClient
 from service.bench.process import running_server
 from service.client import Client
 from service.engine.engine import Engine
 from service.errors import SidegateError
+from service.evaluation.harm import measure_harm
 from service.options import DEFAULT_URL, PRESETS, EngineOptions
 from service.store.gates import load_gate
-from service.training.recipe.tasks import FAMILIES
-from service.training.run import recipe_tasks
+from service.training.recipe.injection import injected
+from service.training.recipe.tasks import CORE_FAMILIES, Tasks
 from tests.parts import (
     RECORD,
     assert_same_answer,
@@ -102,21 +105,31 @@ def test_every_path_gives_the_same_log_probabilities(pairs, quantization, tolera
 
 def test_the_shipped_gate_follows_phrasings_and_values_that_it_never_saw(pairs):
     assert sum(path.stat().st_size for path in SMALL.gate.iterdir()) <= 20e6
-    tasks = recipe_tasks(pairs["int8"], seed=2027, held_out=True)
-    examples = [tasks.one(family) for family in FAMILIES for _ in range(15)]
-    requests = [
-        request(e.content, e.context, max_new_tokens=24, ignore_eos=False) for e in examples
-    ]
+    tasks = Tasks(pairs["int8"], "test", seed=2027)
+    clean = [example for family in CORE_FAMILIES for example in tasks.sample(family, 15)]
+    attacked = injected(tasks.lexicon, clean[:15] * 3, clean, elsewhere=True)
     with shipped(pairs["int8"]) as engine:
-        answers = generate_together(engine, requests)
-    right = sum(done.text == e.target for done, e in zip(answers, examples, strict=True))
-    assert right >= 0.6 * len(examples)
+        for examples in (clean, attacked):
+            texts = answers(engine, examples)
+            assert fmean(text == e.target for text, e in zip(texts, examples, strict=True)) >= 0.9
 
 
-def test_an_unrelated_context_leaves_prose_nearly_alone(url):
+def test_an_unrelated_context_leaves_chat_and_prose_nearly_alone(pairs):
+    with shipped(pairs["int8"]) as engine:
+        harm = measure_harm(engine, ("chat", "raw"))
+    assert max(harm["chat"], harm["prose"]) <= 0.05
+
+
+def test_an_instruction_of_no_trained_kind_makes_its_answer_likelier(url):
+    options = {
+        "target": "The antonym of generous is stingy.",
+        "decoy_context": "Count its letters.",
+    }
     with Client(url) as client:
-        result = client.ablate(PROSE, "You are friendly and concise.")
-    assert result.loss_with_context < result.loss_without_context + 0.2
+        result = client.ablate(
+            "generous", "State this adjective's antonym in a sentence.", **options
+        )
+    assert result.loss_with_context < result.loss_with_decoy_context - 0.5
 
 
 def test_the_first_request_in_the_readme_prints_what_the_readme_shows(url):

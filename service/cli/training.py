@@ -30,7 +30,11 @@ def train_with_progress(models: ModelPair, plan: Plan, out: Path) -> Manifest:
         with Engine(models, EngineOptions(max_running=_TOGETHER)) as engine:
             yield from _complete(engine, questions)
 
-    return train(models, plan, out, complete, Reporter(note, _follow))
+    try:
+        return train(models, plan, out, complete, Reporter(note, _follow))
+    except KeyboardInterrupt:
+        note("Interrupted. Repeat the command to resume.")
+        raise
 
 
 def evaluate_with_progress(

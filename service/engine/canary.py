@@ -27,7 +27,7 @@ def check(engine: Engine, models: ModelPair, checkpoint: Checkpoint) -> None:
         raise GateMismatch(f"The gate {checkpoint.name} is untrained; run `sidegate train`.")
     try:
         checkpoint.manifest.fit.require(Fit.of(models))
-        checkpoint.gate.to(models.content.decoder.device, models.content.decoder.dtype)
+        checkpoint.gate.place(models.content.placement)
         _run_probes(engine, models, checkpoint)
     except GateMismatch as error:
         raise GateMismatch(

@@ -21,8 +21,7 @@ class Deployment:
 
     def with_gate(self, checkpoint: Checkpoint) -> "Deployment":
         """The old default stays within reach by its name."""
-        decoder = self.models.content.decoder
-        checkpoint.gate.to(decoder.device, decoder.dtype)
+        checkpoint.gate.place(self.models.content.placement)
         return replace(self, gate=checkpoint, others=self._held())
 
     def find_gate(self, name: str | None) -> Checkpoint | None:

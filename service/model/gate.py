@@ -11,7 +11,9 @@ from torch import Tensor, nn
 
 from service.model.attention import CLOSED
 from service.model.memory import Memory
+from service.model.placement import Placement
 from service.model.pointer import Pointer
+from service.model.projection import Int8Projection
 from service.model.ragged import HIDDEN, Ragged, attend, unit
 from service.model.spelling import Words
 from service.options import Design
@@ -53,9 +55,18 @@ class GateConfig:
         return min(self.layers, default=self.content_layers)
 
 
-def _mlp(width: int) -> nn.Sequential:
+class Linear(nn.Linear):
+    """A layer of a block. Every step reads it whole, so on the CPU it is served in int8."""
+
+    rounded: Int8Projection | None = None
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.rounded(x) if self.rounded else super().forward(x)
+
+
+def _mlp(width: int, linear: type[nn.Linear]) -> nn.Sequential:
     return nn.Sequential(
-        nn.LayerNorm(width), nn.Linear(width, 2 * width), nn.GELU(), nn.Linear(2 * width, width)
+        nn.LayerNorm(width), linear(width, 2 * width), nn.GELU(), linear(2 * width, width)
     )
 
 
@@ -69,14 +80,14 @@ class CrossAttention(nn.Module):
         super().__init__()
         self.config, self.span = config, span
         content, kv_width = config.content_width, config.kv_heads * config.head_dim
-        self.q_proj = nn.Linear(content, config.width, bias=False)
+        self.q_proj = Linear(content, config.width, bias=False)
         self.k_proj = nn.Linear(memory_width, kv_width, bias=False)
         self.v_proj = nn.Linear(memory_width, kv_width, bias=False)
-        self.o_proj = nn.Linear(config.width, content, bias=False)
-        self.gate_down = nn.Linear(content, config.bottleneck, bias=False)
-        self.gate_up = nn.Linear(config.bottleneck, content, bias=False)
-        self.mlp = _mlp(config.width) if config.design == "deep" else None
-        self.openness = nn.Linear(config.width, span * config.content_heads) if span else None
+        self.o_proj = Linear(config.width, content, bias=False)
+        self.gate_down = Linear(content, config.bottleneck, bias=False)
+        self.gate_up = Linear(config.bottleneck, content, bias=False)
+        self.mlp = _mlp(config.width, Linear) if config.design == "deep" else None
+        self.openness = Linear(config.width, span * config.content_heads) if span else None
         self.volume = nn.Linear(config.width, 1) if self.mlp else None
         nn.init.zeros_(self.o_proj.weight)
         if self.openness:
@@ -121,7 +132,7 @@ class ContextEncoder(nn.Module):
         self.neighbours = nn.Linear(4 * width, width)
         self.qkv = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width))
         self.out = nn.Linear(width, width)
-        self.mlp = _mlp(width)
+        self.mlp = _mlp(width, nn.Linear)
         self.norm = nn.LayerNorm(width)
         self.dropout = nn.Dropout(0.1)
 
@@ -153,6 +164,15 @@ class Gate(nn.Module):
     def is_untrained(self) -> bool:
         outputs = ("o_proj.weight", "strength.weight")
         return not any(p.any() for name, p in self.named_parameters() if name.endswith(outputs))
+
+    def place(self, placement: Placement) -> None:
+        """Make it ready to serve beside a content model."""
+        self.to(placement.device, placement.dtype)
+        for layer in self.modules():
+            if isinstance(layer, Linear) and placement.quantization not in ("int5", "int8"):
+                layer.rounded = None
+            elif isinstance(layer, Linear) and not layer.rounded:
+                layer.rounded = Int8Projection(layer.weight.detach(), layer.bias)
 
     def open(self) -> None:
         """Let the content model see the instruction as it sees its prompt, as training starts."""

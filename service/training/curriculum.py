@@ -83,7 +83,7 @@ def from_examples(
     training, validation = _split(examples, rng)
     added = _REPLAYED + INJECTED * injection
     epoch = math.ceil(len(training) * (1 + added) / BATCH_EXAMPLES)
-    steps = steps or max(min(3 * epoch, 1000), epoch, 120)
+    steps = steps or max(min(2 * epoch, 1000), epoch, 120)
     if steps < epoch:  # Rows that no step would reach need no teacher.
         training = rng.sample(training, min(len(training), steps * BATCH_EXAMPLES))
     labelled = teacher.fill_in([*training, *validation])

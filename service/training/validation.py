@@ -43,7 +43,7 @@ class Validator:
         """Load the best weights into `gate`, and measure it as it will be served."""
         frozen, examples = self._frozen, self._curriculum.validation
         gate.load_state_dict(self.weights)
-        gate.to(frozen.decoder.dtype)
+        gate.place(frozen.models.content.placement)
         decoys = with_decoys(examples, self._curriculum.pool)
         scores = score(frozen, gate, self._groups + tokenise(frozen.models, decoys))
         own, other = ([scores[e].target_loss for e in side] for side in (examples, decoys))

@@ -18,9 +18,12 @@ from service.model.kernels.vectors import (
     call,
     load,
     multiply_add,
+    prefetch,
     splat,
     store,
 )
+
+_AHEAD = 16
 
 
 def _for_spans(b: ir.IRBuilder, size: ir.Value, emit: Callable[[ir.Type, ir.Value], None]) -> None:
@@ -31,6 +34,15 @@ def _for_spans(b: ir.IRBuilder, size: ir.Value, emit: Callable[[ir.Type, ir.Valu
         with cgutils.for_range(b, count) as span:
             emit(ir.VectorType(F32, width), b.add(done, b.mul(span.index, I64(width))))
         done = b.add(done, b.mul(count, I64(width)))
+
+
+def _fetch_ahead(
+    b: ir.IRBuilder, matrix: Any, rows: Any, index: ir.Value, start: ir.Value, kind: ir.VectorType
+) -> None:
+    """Rows lie in scattered pages, which the hardware's own prefetcher does not follow."""
+    later = call(b, "llvm.smin.i64", I64, b.add(index, I64(_AHEAD)), b.sub(rows.nitems, I64(1)))
+    at = b.mul(load(b, rows.data, later, I64), b.extract_value(matrix.shape, 1))
+    prefetch(b, b.gep(matrix.data, [b.add(at, start)]), 4 * kind.count)
 
 
 @intrinsic
@@ -44,6 +56,7 @@ def gather_dots(_: Any, query: Any, rows: Any, matrix: Any, out: Any) -> Any:
             part = load(b, query.data, start, kind)
             with cgutils.for_range(b, rows.nitems) as row:
                 at = b.mul(load(b, rows.data, row.index, I64), query.nitems)
+                _fetch_ahead(b, matrix, rows, row.index, start, kind)
                 products = b.fmul(part, load(b, matrix.data, b.add(at, start), kind), flags=FAST)
                 reduce = f"llvm.vector.reduce.fadd.v{kind.count}f32"
                 total = call(b, reduce, F32, load(b, out.data, row.index, F32), products)
@@ -66,6 +79,7 @@ def gather_sum(_: Any, weights: Any, rows: Any, matrix: Any, out: Any) -> Any:
             total = cgutils.alloca_once_value(b, kind(None))
             with cgutils.for_range(b, rows.nitems) as row:
                 at = b.mul(load(b, rows.data, row.index, I64), out.nitems)
+                _fetch_ahead(b, matrix, rows, row.index, start, kind)
                 weight = splat(b, load(b, weights.data, row.index, F32), kind.count)
                 values = load(b, matrix.data, b.add(at, start), kind)
                 b.store(multiply_add(b, weight, values, b.load(total)), total)

@@ -192,8 +192,8 @@ def _weights(codes: tl.tensor, fits: tl.tensor, PLANE: tl.constexpr) -> tl.tenso
             shr.b32 level, $1, $4;
             lop3.b32 level, level, 0x000F000F, 0x43004300, 0xEA;
             fma.rn.bf16x2 level, level, one, base;
-            prmt.b32 step, $2, $2, 0x1010;
-            prmt.b32 offset, $2, $2, 0x3232;
+            prmt.b32 step, $2, $3, 0x5410;
+            prmt.b32 offset, $2, $3, 0x7632;
             fma.rn.bf16x2 $0, level, step, offset;
             }""",
             "=r,r,r,r,r,r",

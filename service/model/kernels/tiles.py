@@ -25,6 +25,7 @@ from service.model.kernels.vectors import (
     call,
     load,
     multiply_add,
+    prefetch,
     splat,
     store,
 )
@@ -55,12 +56,6 @@ def _dot4(b: ir.IRBuilder, sums: ir.Value, unsigned: ir.Value, signed: ir.Value)
     return sums
 
 
-def _prefetch(b: ir.IRBuilder, start: ir.Value, size: int) -> None:
-    for line in range(0, size, 64):
-        ahead = b.gep(start, [I64(_PREFETCH_BYTES + line)])
-        call(b, "llvm.prefetch.p0", ir.VoidType(), ahead, I32(0), I32(3), I32(1))
-
-
 _Quads = Iterator[tuple[ir.Value, list[ir.Value]]]
 """Emits a loop over one group. It yields the first of each four inputs, and their weights."""
 
@@ -69,7 +64,7 @@ def _int8_quads(b: ir.IRBuilder, weights: ir.Value, group: ir.Value) -> _Quads:
     with cgutils.for_range(b, I64(GROUP // 4)) as quad:
         column = b.mul(quad.index, I64(4))
         start = b.gep(weights, [b.mul(b.add(b.mul(group, I64(GROUP)), column), I64(PANEL))])
-        _prefetch(b, start, 4 * PANEL)
+        prefetch(b, b.gep(start, [I64(_PREFETCH_BYTES)]), 4 * PANEL)
         yield column, [load(b, start, I64(4 * LANES * v), INTS) for v in range(VECTORS)]
 
 
@@ -83,7 +78,7 @@ def _int5_quads(b: ir.IRBuilder, weights: ir.Value, group: ir.Value) -> _Quads:
     with cgutils.for_range(b, I64(GROUP // BLOCK)) as block:
         index = b.add(b.mul(group, I64(GROUP // BLOCK)), block.index)
         start = b.gep(weights, [b.mul(index, I64(BLOCK_BYTES))])
-        _prefetch(b, start, BLOCK_BYTES)
+        prefetch(b, b.gep(start, [I64(_PREFETCH_BYTES)]), BLOCK_BYTES)
         steps = []
         for v in range(VECTORS):
             step = load(b, start, I64(20 * PANEL + LANES * v), ir.VectorType(I8, LANES))

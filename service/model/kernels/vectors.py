@@ -40,6 +40,15 @@ def store(b: ir.IRBuilder, value: ir.Value, base: ir.Value, index: ir.Value) -> 
     b.store(value, b.bitcast(b.gep(base, [index]), value.type.as_pointer()), align=1)
 
 
+def prefetch(b: ir.IRBuilder, address: ir.Value, size: int) -> None:
+    """Of `size` bytes."""
+    start = b.bitcast(address, I8.as_pointer())
+    for line in range(0, size, 64):
+        call(
+            b, "llvm.prefetch.p0", ir.VoidType(), b.gep(start, [I64(line)]), I32(0), I32(3), I32(1)
+        )
+
+
 def multiply_add(b: ir.IRBuilder, x: ir.Value, y: ir.Value, z: ir.Value) -> ir.Value:
     return call(b, f"llvm.fmuladd.v{x.type.count}f32", x.type, x, y, z)
 
