@@ -36,7 +36,7 @@ ContextModel = Annotated[
     str | None, option("context-model", "A hub id or folder, in place of the preset's.")
 ]
 QuantizationOption = Annotated[
-    Quantization, option("quantization", "auto is int8 on the CPU and int4 on a GPU.")
+    Quantization, option("quantization", "auto is int5 on the CPU and int4 on a GPU.")
 ]
 Device = Annotated[str | None, option("device", "cpu or cuda:N; a GPU if there is one.")]
 ContextDevice = Annotated[

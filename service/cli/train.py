@@ -21,6 +21,7 @@ def train(
     design: Annotated[
         Design, option("design", "single is one block after the last layer.")
     ] = "deep",
+    start: Annotated[Path | None, option("from", "A gate to train further.")] = None,
     steps: Annotated[int | None, option("steps", "Chosen from the data by default.", min=1)] = None,
     seed: Annotated[int, option("seed", "Of the data and the weights.", min=0, max=2**32)] = 0,
     injection: Annotated[
@@ -44,12 +45,13 @@ def train(
     from service.cli.loading import load_models
     from service.cli.training import train_with_progress
     from service.engine.host import keep_freed_memory
-    from service.store.gates import check_destination
+    from service.store.gates import check_destination, load_gate
     from service.training.data import read_examples
     from service.training.run import Plan
 
     examples = read_examples(data) if data else None
-    plan = Plan(examples, design, steps, seed, injection, cache_memory, cache_disk)
+    first = load_gate(start) if start else None
+    plan = Plan(examples, design, steps, seed, injection, cache_memory, cache_disk, first)
     check_destination(out)
     if blank := sum(not example.target for example in examples or ()):
         shared.note(f"{blank} rows have no target: the content model will teach those.")

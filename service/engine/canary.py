@@ -8,7 +8,6 @@ from service.errors import GateMismatch
 from service.model.pair import ModelPair
 from service.schemas import AblateRequest, GenerateRequest
 from service.store.gates import Checkpoint
-from service.store.manifest import Fit
 
 _KEPT_SHARE, _SLACK = 0.5, 0.05
 _WARM_UP = GenerateRequest(content="a b", template=False, max_new_tokens=2, ignore_eos=True)
@@ -25,15 +24,9 @@ def check(engine: Engine, models: ModelPair, checkpoint: Checkpoint) -> None:
     """Move the gate to the models' device, and raise GateMismatch unless it works there."""
     if checkpoint.gate.is_untrained:
         raise GateMismatch(f"The gate {checkpoint.name} is untrained; run `sidegate train`.")
-    try:
-        checkpoint.manifest.fit.require(Fit.of(models))
-        checkpoint.gate.place(models.content.placement)
-        _run_probes(engine, models, checkpoint)
-    except GateMismatch as error:
-        raise GateMismatch(
-            f"The gate {checkpoint.name} does not fit these models: {error}. "
-            "Train a gate for them with `sidegate train`."
-        ) from error
+    checkpoint.require_fit(models)
+    checkpoint.gate.place(models.content.placement)
+    _run_probes(engine, models, checkpoint)
 
 
 def _run_probes(engine: Engine, models: ModelPair, checkpoint: Checkpoint) -> None:
@@ -51,7 +44,7 @@ def _run_probes(engine: Engine, models: ModelPair, checkpoint: Checkpoint) -> No
     then = fmean(p.loss_with_decoy_context - p.loss_with_context for p in probes)
     now = fmean((r.loss_with_decoy_context or 0) - r.loss_with_context for r in results)
     if now < then - _KEPT_SHARE * abs(then) - _SLACK:
-        raise GateMismatch(
+        raise checkpoint.misfit(
             f"on its probes the right context beats the decoy by {now:.2f} nats, against "
             f"{then:.2f} when it was trained. If {models.content.name} is a merged fork in other "
             "coordinates, merge it again with `--frame base`"

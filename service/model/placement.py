@@ -27,7 +27,7 @@ class Placement:
             known = ", ".join([*gpus, "cpu"])
             raise InvalidInput(f"There is no device {device!r}; this machine has: {known}.")
         if name == "cpu":
-            chosen = "int8" if quantization == "auto" else quantization
+            chosen = "int5" if quantization == "auto" else quantization
             return cls(torch.device(name), torch.float32, chosen)
         if quantization in ("int5", "int8"):
             raise InvalidInput(

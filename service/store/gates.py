@@ -13,10 +13,11 @@ from pydantic import ValidationError
 from safetensors import SafetensorError
 from torch import Tensor
 
-from service.errors import InvalidInput
+from service.errors import GateMismatch, InvalidInput
 from service.model.gate import Gate
+from service.model.pair import ModelPair
 from service.schemas import describe_invalid
-from service.store.manifest import FORMAT_VERSION, Manifest
+from service.store.manifest import FORMAT_VERSION, Fit, Manifest
 
 WEIGHTS, MANIFEST = "gate.safetensors", "manifest.json"
 
@@ -28,6 +29,18 @@ class Checkpoint:
     name: str
     gate: Gate
     manifest: Manifest
+
+    def require_fit(self, models: ModelPair) -> None:
+        try:
+            self.manifest.fit.require(Fit.of(models))
+        except GateMismatch as error:
+            raise self.misfit(str(error)) from error
+
+    def misfit(self, cause: str) -> GateMismatch:
+        return GateMismatch(
+            f"The gate {self.name} does not fit these models: {cause}. "
+            "Train a gate for them with `sidegate train`."
+        )
 
 
 def check_destination(folder: Path) -> None:

@@ -58,6 +58,8 @@ class TrainingRecord(_Record):
     steps: int
     seed: int
     quantization: str
+    started_from: str | None = None
+    """The `weights_sha256` of the gate that this run trained further."""
     seconds: float
     validation: Validation
 

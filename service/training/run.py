@@ -15,7 +15,7 @@ from service.errors import SidegateError
 from service.model.gate import Gate
 from service.model.pair import ModelPair
 from service.options import Design
-from service.store.gates import check_destination, save_gate
+from service.store.gates import Checkpoint, check_destination, save_gate
 from service.store.manifest import Fit, Manifest, TrainingRecord
 from service.training.cache import StateCache
 from service.training.curriculum import Curriculum, from_examples, from_recipe
@@ -42,6 +42,8 @@ class Plan:
     """Add copies of the examples whose content holds a conflicting instruction."""
     cache_memory: int | None = None
     cache_disk: int | None = None
+    start: Checkpoint | None = None
+    """A gate to train further, in place of a new one of `design`."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,8 @@ def train(
 ) -> Manifest:
     """Train a gate and save it in `out`. The same call resumes one that was interrupted."""
     check_destination(out)
+    if plan.start:
+        plan.start.require_fit(models)
     with workspace(out, _identify(models, plan)) as space:
         started, reporter = time.monotonic(), reporter or Reporter()
         teacher = Teacher(models.content.prompts, complete, space.notebook)
@@ -66,7 +70,7 @@ def train(
             curriculum = from_examples(models, teacher, plan.examples, *options)
 
         torch.manual_seed(plan.seed)
-        gate = Gate(models.gate_config(plan.design)).to(models.content.decoder.device)
+        gate = _first_gate(models, plan).to(models.content.decoder.device)
         frozen = FrozenStates(models, gate.config, _cache(models, plan, space))
         validator = Validator(frozen, curriculum, _CHECKS)
         trainer = Trainer(frozen, gate, curriculum.batches, plan.seed)
@@ -84,6 +88,7 @@ def train(
                 steps=trainer.done,
                 seed=plan.seed,
                 quantization=models.content.placement.quantization,
+                started_from=plan.start.manifest.weights_sha256 if plan.start else None,
                 seconds=round(seconds),
                 validation=validation,
             ),
@@ -100,6 +105,14 @@ def train(
             code="gate_failed",
         )
     return manifest
+
+
+def _first_gate(models: ModelPair, plan: Plan) -> Gate:
+    if not plan.start:
+        return Gate(models.gate_config(plan.design))
+    gate = Gate(plan.start.gate.config)
+    gate.load_state_dict(plan.start.gate.state_dict())
+    return gate
 
 
 def _fit(
@@ -127,7 +140,8 @@ def _fit(
 
 def _identify(models: ModelPair, plan: Plan) -> str:
     """A digest of all that decides the result. Where the data's file lies does not."""
-    options = plan.design, plan.steps, plan.seed, plan.injection
+    first = plan.start.manifest.weights_sha256 if plan.start else plan.design
+    options = first, plan.steps, plan.seed, plan.injection
     digest = hashlib.sha256(repr((Fit.of(models), models.content.placement, options)).encode())
     for example in plan.examples or ():
         digest.update(repr(astuple(replace(example, source=""))).encode())

@@ -14,6 +14,7 @@ from service.model.gate import Gate
 from service.training.examples import Group
 from service.training.forward import Inputs, Pass, split_into_passes
 from service.training.frozen import FrozenStates
+from service.training.muon import Muon
 
 BATCH_EXAMPLES = 48
 _LEARNING_RATE = 3e-3
@@ -43,7 +44,8 @@ class Trainer:
         self._frozen, self.gate, self._plan, self._seed = frozen, gate, plan, seed
         self._optimizers = _optimizers(gate)
         self.done, self.total = 0, len(plan)
-        gate.open()
+        if gate.is_untrained:
+            gate.open()
 
     def steps(self) -> Iterator[float]:
         """Take the remaining steps, yielding each one's mean loss."""
@@ -105,7 +107,7 @@ def _optimizers(gate: Gate) -> list[torch.optim.Optimizer]:
     matrices = [p for p in gate.parameters() if p.ndim == 2 and min(p.shape) >= 32]
     others = [p for p in gate.parameters() if p.ndim != 2 or min(p.shape) < 32]
     return [
-        torch.optim.Muon(matrices, weight_decay=0.05, momentum=0.9, adjust_lr_fn="match_rms_adamw"),
+        Muon(matrices, torch.bfloat16 if _has_bfloat16(matrices[0].device) else torch.float32),
         torch.optim.AdamW([{"params": others}], betas=(0.9, 0.98), weight_decay=0.0, fused=True),
     ]
 
@@ -114,4 +116,10 @@ def _mixed_precision(decoder: Decoder) -> torch.autocast:
     """The decoder's half precision, or bfloat16 on a CPU that does not have to emulate it."""
     if decoder.dtype != torch.float32:
         return torch.autocast(decoder.device.type, decoder.dtype)
-    return torch.autocast("cpu", torch.bfloat16, enabled=torch.cpu._is_avx512_bf16_supported())
+    return torch.autocast("cpu", torch.bfloat16, enabled=_has_bfloat16(decoder.device))
+
+
+def _has_bfloat16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.cpu._is_avx512_bf16_supported()

@@ -11,7 +11,7 @@ from numba import prange
 from torch import Tensor
 
 from service.model.kernels.jit import Array, exp, f32, kernel
-from service.model.kernels.tiles import BLOCK, GROUP, expand, tile
+from service.model.kernels.tiles import BLOCK, GROUP, NARROW, OFFSETS, SPREAD_BYTES, expand, tile
 from service.model.kernels.vectors import PANEL, TILE_ROWS, float_from_bits, larger_magnitude
 
 _ROW_BLOCK = 128  # Rows whose codes stay in the L2 cache while the weights stream past.
@@ -89,13 +89,29 @@ def _quantize_row(
             bits = larger_magnitude(bits, values[i])
         peak = float_from_bits(bits)
         inverse = f32(127) / peak if peak > f32(1e-30) else f32(0)
-        total = np.int32(0)
         for i in range(GROUP):
-            code = np.int32(np.rint(values[i] * inverse))
-            rounded[i] = code
-            total = np.int32(total + code)
-        scales[group] = peak * factor / f32(127)
-        offsets[group] = -128 * total  # Cancels the weights' shift to unsigned.
+            rounded[i] = np.int32(np.rint(values[i] * inverse))
+        scales[group], offsets[group, 0] = peak * factor / f32(127), 0
+        for block in range(GROUP // BLOCK):
+            total, upper = np.int32(0), np.int32(0)
+            for i in range(BLOCK):
+                code = np.int32(rounded[block * BLOCK + i])
+                total, upper = np.int32(total + code), np.int32(upper + (code if i & 2 else 0))
+            offsets[group, 0] -= 128 * total
+            offsets[group, 1 + block] = (16 * (upper - total) & 0xFFFF) | (-16 * upper << 16)
+
+
+@kernel()
+def _spread_panel(inputs: int) -> Array:
+    return np.empty((1, inputs // BLOCK * SPREAD_BYTES), np.uint8)
+
+
+@kernel()
+def _int8_panel(inputs: int) -> Array:
+    return np.empty((1, inputs // 4, PANEL, 4), np.uint8)
+
+
+_scratch = _spread_panel if NARROW else _int8_panel
 
 
 @kernel()
@@ -113,7 +129,7 @@ def _multiply_panels(
     rows, outputs = out.shape
     sums = np.empty((TILE_ROWS, PANEL), f32)
     reused = weights.ndim == 3 and rows > TILE_ROWS  # Then a panel is rebuilt once, in the cache.
-    scratch = np.empty((1, reused * codes.shape[1] // 4, PANEL, 4), np.uint8)
+    scratch = _scratch(reused * codes.shape[1])
     for block in range(0, rows, _ROW_BLOCK):
         for panel in range(first, last):
             if reused:
@@ -153,7 +169,7 @@ def project(
     width = weights.shape[1] * (BLOCK if weights.ndim == 3 else 4)
     codes = np.empty((rows, width), np.int8)
     scales = np.empty((rows, width // GROUP), f32)
-    offsets = np.empty((rows, width // GROUP), np.int32)
+    offsets = np.empty((rows, width // GROUP, OFFSETS), np.int32)
     if rows <= TILE_ROWS:
         for r in range(rows):
             _quantize_row(x[r], gain, eps, swiglu, codes[r], scales[r], offsets[r])

@@ -10,6 +10,7 @@ from numba.extending import intrinsic
 
 _FEATURES = set(cpu_target.target_context.codegen().magic_tuple()[2].split(","))
 _WIDE = "+avx512vnni" in _FEATURES
+AVX2 = "+avx2" in _FEATURES
 VNNI = _WIDE or "+avxvnni" in _FEATURES
 LANES, VECTORS = (16, 4) if _WIDE else (8, 2)
 
