@@ -139,12 +139,14 @@ def _locate(model: Model) -> Path:
         raise AlignmentError(f"There is no folder {model}.")
     from huggingface_hub import errors, snapshot_download
 
+    from alignment.hub import stand_in
+
     def download(*weights: str) -> Path:
         patterns = ["*.json", "*.jinja", "merges.txt", "tokenizer.model", *weights]
         return Path(snapshot_download(str(model), allow_patterns=patterns, ignore_patterns="*/*"))
 
     try:
-        folder = download("model*.safetensors")
+        folder = stand_in(model) or download("model*.safetensors")
         return folder if any(folder.glob("*.safetensors")) else download("pytorch_model*.bin")
     except errors.GatedRepoError as error:
         raise AlignmentError(

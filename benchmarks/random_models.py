@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
-from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
 
 from service.model.gate import Gate
 from service.model.pair import ModelPair
@@ -44,6 +44,31 @@ def make_tokenizer(size: int) -> Any:
     return PreTrainedTokenizerFast(
         tokenizer_object=tokenizer, eos_token="<|im_end|>", chat_template=CHAT_TEMPLATE
     )
+
+
+def tiny_model(kind: str = "llama", seed: int = 0, **overrides: Any) -> Any:
+    settings: dict[str, Any] = {
+        "vocab_size": 512,
+        "hidden_size": 64,
+        "intermediate_size": 96,
+        "num_hidden_layers": 4,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 512,
+        "bos_token_id": None,
+        "eos_token_id": 2,
+    }
+    torch.manual_seed(seed)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **settings | overrides))
+    for name, parameter in model.named_parameters():  # Zero biases or unit gains hide faults.
+        torch.nn.init.normal_(parameter, mean=float("norm" in name), std=0.15)
+    return model.eval().requires_grad_(False)
+
+
+def save(model: Any, folder: Path, tokenizer: Any = None) -> str:
+    model.save_pretrained(folder)
+    (tokenizer or make_tokenizer(500)).save_pretrained(folder)
+    return str(folder)
 
 
 def save_random_gate(pair: ModelPair, design: Design, folder: Path, seed: int = 0) -> None:

@@ -18,6 +18,8 @@ def read(store: Path) -> str | None:
 
 def ensure(store: Path) -> str:
     """The store's key, which only its owner can read."""
+    if key := read(store):  # Even a full disk lets this start.
+        return key
     store.mkdir(parents=True, exist_ok=True)
     with tempfile.NamedTemporaryFile("w", dir=store) as draft:  # Created with mode 0600.
         print(secrets.token_urlsafe(32), file=draft, flush=True)

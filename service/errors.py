@@ -39,9 +39,25 @@ class Overloaded(SidegateError):
     status = 429
     code = "overloaded"
 
+    def __init__(self, message: str = "The queue is full; try again shortly."):
+        super().__init__(message)
+
 
 class Unavailable(SidegateError):
     """The service is starting, stopping or out of reach."""
 
     status = 503
     code = "unavailable"
+
+
+class OutOfMemory(SidegateError):
+    """The device's or the host's memory ran out."""
+
+    status = 503
+    code = "out_of_memory"
+
+    @staticmethod
+    def caused(error: BaseException | None) -> bool:
+        """torch's CPU allocator raises a plain RuntimeError."""
+        allocator = "can't allocate memory" in str(error) or "out of memory" in str(error)
+        return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and allocator)

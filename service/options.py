@@ -1,8 +1,8 @@
 """The presets and the options that choose and place the models. Imports nothing heavy."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self
 
 PresetName = Literal["small", "code"]
 Quantization = Literal["auto", "int4", "int5", "int8", "nf4", "none"]
@@ -10,6 +10,9 @@ Design = Literal["deep", "single"]
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 DEFAULT_STORE = Path("~/.local/share/sidegate")
+DRAIN_SECONDS = 300
+ROUTING_HEADER = "X-Session-Id"
+"""Ray Serve shows this header to its router. Clients put a digest of the context in it."""
 READY = "Ready at"
 """`sidegate serve` prints this and its URL once it takes requests."""
 
@@ -51,6 +54,20 @@ class ModelOptions:
     context_device: str | None = None
     """The same as `device` unless given."""
 
+    @property
+    def key(self) -> str:
+        """What the store keeps this pair's active checkpoints under."""
+        models = self.resolved()
+        return f"{models.content_model} + {models.context_model}"
+
+    def resolved(self) -> Self:
+        """With folders that name the same place from any working directory."""
+        content, context = (
+            str(Path(name).resolve()) if Path(name).is_dir() else name
+            for name in (self.content_model, self.context_model)
+        )
+        return replace(self, content_model=content, context_model=context)
+
 
 @dataclass(frozen=True)
 class EngineOptions:
@@ -66,3 +83,7 @@ class EngineOptions:
     context_cache_bytes: int = 256 << 20
     max_memory: int | None = None
     """Bytes that the weights and caches may take on the content model's device."""
+
+    @property
+    def capacity(self) -> int:
+        return self.max_running + self.max_waiting

@@ -1,6 +1,7 @@
 import json
 import os
 
+import httpx
 import pytest
 import torch
 from hypothesis import settings
@@ -8,10 +9,12 @@ from hypothesis import settings
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Read when Triton is imported, which transformers may do.
 
-from benchmarks.random_models import make_tokenizer, save_random_gate
+from benchmarks.random_models import make_tokenizer, save, save_random_gate, tiny_model
+from service.bench.process import running_server
 from service.engine.engine import Engine
 from service.store.gates import load_gate
-from tests.parts import ROWS, load_pair, save, sidegate, tiny_model
+from tests import scripted
+from tests.parts import ROWS, load_pair, sidegate, wait_until
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -76,3 +79,22 @@ def trained(tmp_path_factory, model_arguments):
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout) == json.loads((root / "gate" / "manifest.json").read_text())
     return root / "gate"
+
+
+@pytest.fixture(scope="session")
+def arguments(tmp_path_factory, folders):
+    return scripted.write_models(tmp_path_factory.mktemp("scripted"), folders)
+
+
+@pytest.fixture(scope="session")
+def url(arguments):
+    """A server of the scripted model, with a short queue."""
+    with running_server(*arguments, "--max-running=4", "--max-waiting=2") as (url, _):
+        yield url
+
+
+@pytest.fixture
+def http(url):
+    with httpx.Client(base_url=url, timeout=60) as client:
+        yield client
+        wait_until(lambda: client.get("/info").json()["load"]["kv_pages_used"] == 0)

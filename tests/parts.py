@@ -1,17 +1,18 @@
-"""Tiny random models, and ways to look inside an engine."""
+"""Ways to drive the product, and to look inside an engine."""
 
 import json
+import shutil
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
 from importlib import import_module
 from unittest.mock import patch
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from playwright.sync_api import expect, sync_playwright
 
-from benchmarks.random_models import make_tokenizer
 from service.engine import canary
 from service.engine.jobs import Scoring
 from service.engine.requests import JobBuilder
@@ -33,34 +34,6 @@ ROWS = [(f"Say {word}.", f"item {index}", word) for word in WORDS for index in r
 def triton_kernels(name):
     pytest.importorskip("triton")
     return import_module(f"service.model.kernels.{name}_cuda")
-
-
-def tiny_model(kind="llama", seed=0, **overrides):
-    settings = {
-        "vocab_size": 512,
-        "hidden_size": 64,
-        "intermediate_size": 96,
-        "num_hidden_layers": 4,
-        "num_attention_heads": 4,
-        "num_key_value_heads": 2,
-        "max_position_embeddings": 512,
-        "bos_token_id": None,
-        "eos_token_id": 2,
-    }
-    torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **settings | overrides))
-    for (
-        name,
-        parameter,
-    ) in model.named_parameters():  # Zero biases and unit gains would hide faults.
-        torch.nn.init.normal_(parameter, mean=float("norm" in name), std=0.15)
-    return model.eval().requires_grad_(False)
-
-
-def save(model, folder, tokenizer=None):
-    model.save_pretrained(folder)
-    (tokenizer or make_tokenizer(500)).save_pretrained(folder)
-    return str(folder)
 
 
 def load_pair(content, context, quantization="none"):
@@ -95,9 +68,8 @@ def install(engine, checkpoint):
 
 
 def steer_of(engine, checkpoint, context, content=RECORD):
-    return (
-        JobBuilder(engine.deployment.models).generation(request(content, context), checkpoint).steer
-    )
+    (job,) = JobBuilder(engine.deployment.models).generations(request(content, context), checkpoint)
+    return job.steer
 
 
 def scoring(engine, prompt, steer, answer):
@@ -166,3 +138,20 @@ def events(response):
     assert response.headers["content-type"].startswith("text/event-stream")
     blocks = [block.split("\n") for block in response.text.split("\n\n") if block]
     return [(name[len("event: ") :], json.loads(data[len("data: ") :])) for name, data in blocks]
+
+
+@contextmanager
+def playground(url):
+    """The page in Chromium. It must load nothing from elsewhere, and no script may fail."""
+    flags = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=flags)
+        page = browser.new_page(permissions=["clipboard-read", "clipboard-write"])
+        fetched, failures = [], []
+        page.on("request", lambda sent: fetched.append(sent.url))
+        page.on("pageerror", lambda error: failures.append(error))
+        expect.set_options(timeout=60_000)
+        page.goto(url)
+        yield page
+        browser.close()
+    assert failures == [one for one in fetched if not one.startswith(url)] == []

@@ -13,12 +13,13 @@ import torch
 
 from alignment.merging import merge
 from benchmarks.forks import scramble, with_noise
+from benchmarks.random_models import save, tiny_model
 from service.admin_client import AdminClient
 from service.bench.process import running_server
 from service.client import Client
 from service.errors import SidegateError
 from tests.alignment.parts import edit_json, edit_weights
-from tests.parts import save, sidegate, tiny_model
+from tests.parts import sidegate
 
 ASK = {"content": "item 3", "context": "Say green.", "temperature": 0, "logprobs": True}
 

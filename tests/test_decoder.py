@@ -6,12 +6,13 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from benchmarks.random_models import save, tiny_model
 from service.engine.engine import Engine
 from service.errors import InvalidInput, TooLong
 from service.model.content import load_content_model
 from service.model.placement import Placement
 from service.options import EngineOptions
-from tests.parts import fresh_gate, generate, load_pair, logits_of, save, tiny_model
+from tests.parts import fresh_gate, generate, load_pair, logits_of
 
 LLAMA3 = {"factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 SHORT = {"original_max_position_embeddings": 16}

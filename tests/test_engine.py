@@ -6,7 +6,7 @@ from statistics import fmean
 import pytest
 import torch
 
-from benchmarks.random_models import save_random_gate
+from benchmarks.random_models import save, save_random_gate, tiny_model
 from service.engine.engine import Engine
 from service.errors import GateMismatch, InvalidInput, Overloaded, TooLong, Unavailable
 from service.options import EngineOptions
@@ -25,10 +25,8 @@ from tests.parts import (
     load_pair,
     request,
     runner_of,
-    save,
     scoring,
     steer_of,
-    tiny_model,
     wait_until,
 )
 
@@ -207,7 +205,7 @@ def test_a_fault_in_a_step_fails_only_its_own_request(start, monkeypatch):
     monkeypatch.setattr(runner_of(engine), "run", faulty)
     # The failing request is first to claim the prompt's pages, which the others then share.
     failed, *others = generate_together(engine, [request(seed=13), *MIXED])
-    assert "no room" in str(failed)
+    assert (failed.status, failed.code) == (503, "out_of_memory")
     for done, one in zip(others, MIXED, strict=True):
         assert_same_answer(done, alone.generate(one).result())
     assert engine.loop.load.kv_pages_used == 0

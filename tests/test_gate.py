@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
-from benchmarks.random_models import make_tokenizer, save_random_gate
+from benchmarks.random_models import make_tokenizer, save, save_random_gate
 from service.engine.engine import Engine
 from service.engine.requests import JobBuilder
 from service.errors import GateMismatch, InvalidInput
@@ -17,7 +17,6 @@ from tests.parts import (
     load_pair,
     logits_of,
     request,
-    save,
 )
 
 

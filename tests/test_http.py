@@ -1,58 +1,16 @@
 """A real server process, on a model that is wired to write known bytes."""
 
+import asyncio
 import json
 import socket
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from itertools import pairwise
 
-import httpx
 import pytest
-from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from benchmarks.random_models import make_tokenizer, save_random_gate
-from service.bench.process import running_server
-from service.client import Client
-from service.errors import SidegateError, Unavailable
-from tests.parts import events, load_pair, save, sidegate, tiny_model, wait_until
-
-# Given a script's first byte as raw text, the model writes the rest, a byte a token, and then EOS.
-SCRIPTS = ["1🙂日".encode(), b"2abcdef", b"3g\xffh", b"4\n \tk", b"5m!", "6\u2028".encode()]
-POISON = "!"  # Its embedding overflows in the first layer, and the logits become NaN.
-ENDLESS = {"content": "1", "template": False, "ignore_eos": True, "max_new_tokens": 30_000}
-
-
-@pytest.fixture(scope="module")
-def arguments(tmp_path_factory, folders):
-    root, tokenizer = tmp_path_factory.mktemp("scripted"), make_tokenizer(500)
-    token = {b: tokenizer.convert_tokens_to_ids(char) for b, char in bytes_to_unicode().items()}
-    model = tiny_model(max_position_embeddings=32768)
-    for layer in model.model.layers:
-        layer.self_attn.o_proj.weight.zero_()
-        layer.mlp.down_proj.weight.zero_()
-    embedding = model.model.embed_tokens.weight
-    for script in SCRIPTS:
-        for current, following in pairwise([*(token[byte] for byte in script), 2]):
-            model.lm_head.weight[following] += 3 * embedding[current]
-    embedding[:, 0], embedding[token[ord(POISON)], 0] = 0, 100
-    model.model.layers[0].input_layernorm.weight[0] = 1e38
-    content = save(model, root / "content")
-    save_random_gate(load_pair(content, folders / "context"), "deep", root / "steer")
-    names = {"content-model": content, "context-model": folders / "context", "gate": root / "steer"}
-    return [f"--{name}={value}" for name, value in names.items()]
-
-
-@pytest.fixture(scope="module")
-def url(arguments):
-    with running_server(*arguments, "--max-running=4", "--max-waiting=2") as (url, _):
-        yield url
-
-
-@pytest.fixture
-def http(url):
-    with httpx.Client(base_url=url, timeout=60) as client:
-        yield client
-        wait_until(lambda: client.get("/info").json()["load"]["kv_pages_used"] == 0)
+from service.client import AsyncClient, Client
+from service.errors import SidegateError
+from tests.parts import events, sidegate, wait_until
+from tests.scripted import ENDLESS, POISON
 
 
 def both_ways(http, content, **options):
@@ -123,7 +81,7 @@ def test_logprobs_come_from_before_the_filter_and_gates_are_recorded(http):
 @pytest.mark.parametrize("stream", [True, False])
 def test_a_disconnect_frees_the_slot(http, stream):
     body = json.dumps(ENDLESS | {"stream": stream, "temperature": 0})
-    head = "POST /generate HTTP/1.1\r\nHost: a\r\nContent-Type: application/json\r\n"
+    head = "POST /generate HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
     head += f"Content-Length: {len(body)}"
     with socket.create_connection((http.base_url.host, http.base_url.port)) as connection:
         connection.sendall(f"{head}\r\n\r\n{body}".encode())
@@ -173,6 +131,19 @@ BAD = {
     "item type": ("/ablate", '{"items": [{"content": 1}]}', 422, "items.0.content"),
     "items and more": ("/ablate", '{"items": [{"content": "a b"}], "context": ""}', 422, "context"),
     "no items": ("/ablate", '{"items": []}', 422, "items"),
+    "many stops": ("/generate", json.dumps({"content": "a", "stop": [1] * 10**6}), 422, "stop"),
+    "many items": ("/ablate", json.dumps({"items": [{}] * 10**6}), 422, "items"),
+    "many fields": ("/generate", json.dumps(dict.fromkeys(range(5 * 10**5))), 422, "fields"),
+    "deep JSON": ("/generate", "[" * 10**5, 400, "recursion"),
+    "huge number": ("/generate", '{"content": "a", "top_k": ' + "9" * 10**5 + "}", 400, "digits"),
+    "many answers": ("/generate", '{"content": "a", "n": 65}', 422, "n: "),
+    "unknown token": ("/generate", '{"content": "a", "logit_bias": {"500": 1}}', 400, "499"),
+    "huge schema": (
+        "/generate",
+        json.dumps({"content": "a", "json_schema": {"const": "q" * 300_000}}),
+        422,
+        "262144",
+    ),
     "no route": ("/nothing", "{}", 404, "Not Found"),
 }
 
@@ -225,18 +196,34 @@ def test_the_client_and_the_commands(url):
     assert done.stderr == "sidegate: There is no gate named 'x'; the active one is steer.\n"
 
 
-def test_a_key_guards_the_work_and_sigterm_lets_streams_finish(arguments):
-    with running_server(*arguments, "--api-key=s3cret") as (url, process):
-        assert httpx.get(f"{url}/health").status_code == 200
-        for headers in ({}, {"authorization": "Bearer wrong"}, {"authorization": "s3cret"}):
-            response = httpx.post(f"{url}/generate", json={"content": "a"}, headers=headers)
-            assert (response.status_code, response.json()["error"]["code"]) == (401, "unauthorized")
-        with Client(url, "s3cret") as client, ThreadPoolExecutor() as pool:
-            options = ENDLESS | {"max_new_tokens": 1500, "temperature": 0}
-            answer = pool.submit(client.generate, **options)
-            wait_until(lambda: client.info().load.running == 1)
-            process.terminate()
-            assert answer.result().usage.generated_tokens == 1500
-            process.wait(30)
-            with pytest.raises(Unavailable, match="sidegate serve"):
-                client.info()
+def test_the_async_client_streams_and_fails_as_the_plain_one_does(url):
+    async def use():
+        async with AsyncClient(url) as client:
+            options = {"template": False, "temperature": 0}
+            *tokens, done = [event async for event in client.stream("1", **options)]
+            assert "".join(token.text for token in tokens) == done.text == "🙂日"
+            assert (await client.generate("2", **options)).text == "abcdef"
+            assert len((await client.ablate("a", "Use JSON.", target="b")).tokens) == 2
+            with pytest.raises(SidegateError, match="not finite"):
+                [event async for event in client.stream(POISON, template=False)]
+            with pytest.raises(SidegateError, match="no gate named"):
+                await client.generate("a", gate="x")
+
+    asyncio.run(use())
+
+
+def test_several_answers_stream_side_by_side(http):
+    body = {
+        "content": "zq",
+        "template": False,
+        "n": 3,
+        "seed": 4,
+        "temperature": 50,
+        "max_new_tokens": 6,
+    }
+    *tokens, (_, done) = events(http.post("/generate", json=body))
+    texts = ["".join(t["text"] for _, t in tokens if t["index"] == index) for index in range(3)]
+    assert texts == [choice["text"] for choice in done["choices"]]
+    assert len(set(texts)) == 3
+    assert done["usage"]["generated_tokens"] == len(tokens)
+    assert done["text"] == texts[0] == both_ways(http, **body | {"n": 1})[1]["text"]

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from service.engine.pages import PAGE_SIZE, PagePool
+from service.engine.pages import PAGE_SIZE, SCRATCH_PAGE, PagePool
 from service.engine.scheduler import Scheduler, Sequence
 
 prompts = st.builds(
@@ -85,3 +85,28 @@ def test_the_least_recently_used_prefix_is_evicted_tail_first():
     assert pool.acquire(2, [b"b1", b"b2"])[1] == 2
     assert pool.acquire(2, [b"a1", b"a2"])[1] == 1
     assert pool.acquire(1) is None
+
+
+@given(st.lists(st.tuples(st.sampled_from("abc"), st.integers(1, 5), st.booleans()), max_size=40))
+def test_a_page_is_shared_only_under_its_key_and_none_is_lost(actions):
+    pool, held, written = PagePool(10), [], {}
+    for family, count, release in actions:
+        if release and held:
+            pool.release(held.pop(count % len(held)))
+            continue
+        keys, in_use = [f"{family}{n}".encode() for n in range(count - 1)], set().union(*held)
+        if (acquired := pool.acquire(count, keys)) is None:
+            assert count > pool.available == 10 - len(in_use)
+            continue
+        pages, hits = acquired
+        assert [written[page] for page in pages[:hits]] == keys[:hits]
+        assert len({*pages[hits:]} - in_use - {*pages[:hits], SCRATCH_PAGE}) == count - hits
+        for page, key in zip(pages, [*keys, None], strict=True):
+            written[page] = key
+            if key:
+                pool.publish(page, key)
+        held.append(pages)
+        assert pool.available == 10 - len(in_use.union(pages))
+    for pages in held:
+        pool.release(pages)
+    assert sorted(pool.acquire(10)[0]) == list(range(1, 11))

@@ -9,13 +9,13 @@ import sys
 
 import pytest
 
-from benchmarks.random_models import CHAT_TEMPLATE, make_tokenizer
+from benchmarks.random_models import CHAT_TEMPLATE, make_tokenizer, save, tiny_model
 from service.cli.startup import start_service
 from service.engine.engine import Engine
 from service.errors import GateMismatch, InvalidInput
 from service.options import PRESETS, EngineOptions, ModelOptions, Preset
 from service.store.gates import load_gate, save_gate
-from tests.parts import fresh_gate, generate, install, load_pair, save, sidegate, tiny_model
+from tests.parts import fresh_gate, generate, install, load_pair, sidegate
 
 
 def edit_manifest(folder, **changes):

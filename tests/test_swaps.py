@@ -11,6 +11,7 @@ from dataclasses import replace
 import pytest
 
 from benchmarks.forks import scramble, with_noise
+from benchmarks.random_models import save, tiny_model
 from service.engine.activator import Activator, Startup
 from service.engine.kv_cache import bytes_per_token
 from service.errors import SidegateError
@@ -18,7 +19,7 @@ from service.options import EngineOptions, ModelOptions
 from service.schemas import Activation
 from service.store.gates import load_gate
 from service.store.store import Store
-from tests.parts import assert_same_answer, generate, request, save, tiny_model, wait_until
+from tests.parts import assert_same_answer, generate, request, wait_until
 
 
 def put(store, folder, name):

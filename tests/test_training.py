@@ -10,6 +10,7 @@ from collections import Counter
 import pytest
 import torch
 
+from benchmarks.random_models import save, tiny_model
 from service.cli.training import train_with_progress
 from service.engine.engine import Engine
 from service.errors import GateMismatch, InvalidInput
@@ -22,19 +23,7 @@ from service.training.frozen import FrozenStates
 from service.training.run import Plan
 from service.training.teacher import Teacher
 from service.training.workspace import workspace
-from tests.parts import (
-    ROWS,
-    WORDS,
-    ablate,
-    fit,
-    generate,
-    install,
-    load_pair,
-    save,
-    sidegate,
-    tiny_model,
-    wait_until,
-)
+from tests.parts import ROWS, WORDS, ablate, fit, generate, install, load_pair, sidegate, wait_until
 
 EXAMPLES = [Example(*row) for row in ROWS]
 

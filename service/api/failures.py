@@ -7,13 +7,16 @@ from typing import Any
 from fastapi import Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
+from starlette.types import Scope
 
+from service.api.state import Visit
 from service.errors import InvalidInput, SidegateError
 from service.schemas import ErrorBody, ErrorDetail, describe_invalid
 
 SHAPES = "<single>", "<batch>"
 """Tags for the two bodies that /ablate takes."""
 
+_OPENAI_TYPES = {400: "invalid_request_error", 429: "rate_limit_error", 500: "server_error"}
 _HEADERS = {
     401: {"WWW-Authenticate": "Bearer"},
     429: {"Retry-After": "1"},
@@ -21,29 +24,40 @@ _HEADERS = {
 }
 
 
-def error_json(error: SidegateError) -> str:
+def error_json(error: SidegateError, scope: Scope) -> str:
+    Visit.of(scope).error = error.code
     message = str(error).encode(errors="backslashreplace").decode()
-    return ErrorBody(error=ErrorDetail(code=error.code, message=message)).model_dump_json()
+    detail = ErrorDetail(code=error.code, message=message)
+    if _is_openai(scope):
+        detail.type = _OPENAI_TYPES.get(error.status, _OPENAI_TYPES[error.status // 100 * 100])
+    return ErrorBody(error=detail).model_dump_json()
 
 
-def error_response(error: SidegateError, headers: Mapping[str, str] | None = None) -> Response:
+def error_response(
+    error: SidegateError, scope: Scope, headers: Mapping[str, str] | None = None
+) -> Response:
     headers = headers or _HEADERS.get(error.status)
-    return Response(error_json(error), error.status, headers, "application/json")
+    status = 400 if error.status == 422 and _is_openai(scope) else error.status
+    return Response(error_json(error, scope), status, headers, "application/json")
 
 
-async def handle(_: Request, error: Exception) -> Response:
-    if isinstance(error, SidegateError):
-        return error_response(error)
-    if isinstance(error, RequestValidationError):
-        return error_response(InvalidInput(_describe(error), status=422))
+async def handle(request: Request, error: Exception) -> Response:
+    """For FastAPI's two kinds of exception, and our own."""
     if isinstance(error, HTTPException):
         code = (
-            HTTPStatus(error.status_code).name.lower() if error.status_code != 413 else "too_long"
+            "too_long" if error.status_code == 413 else HTTPStatus(error.status_code).name.lower()
         )
         detail = f"{error.detail}: {error.__cause__}" if error.__cause__ else error.detail
         failure = SidegateError(detail, code=code, status=error.status_code)
-        return error_response(failure, error.headers)
-    return error_response(SidegateError("The server failed; its log has the cause."))
+        return error_response(failure, request.scope, error.headers)
+    if isinstance(error, RequestValidationError):
+        error = InvalidInput(_describe(error), status=422)
+    assert isinstance(error, SidegateError)
+    return error_response(error, request.scope)
+
+
+def _is_openai(scope: Scope) -> bool:
+    return scope["path"].startswith("/v1/")
 
 
 def _describe(error: RequestValidationError) -> str:

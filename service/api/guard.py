@@ -1,63 +1,102 @@
-"""Checks keys before a body is read, and bounds the body."""
+"""Refuses a request before its body is read, if it can, and bounds the body."""
 
-import hmac
-from dataclasses import dataclass
+import asyncio
+from urllib.parse import urlsplit
 
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from service.api.failures import error_response
+from service.api.keys import ADMIN, Keys
+from service.api.state import State, Visit
 from service.errors import SidegateError
-from service.schemas import MAX_BODY_BYTES
+from service.machine import is_loopback
+from service.schemas import MAX_BODY_BYTES, MAX_FILE_BYTES
 
-_OPEN_PATHS = ("/health", "/ready", "/docs", "/openapi.json")
-
-
-@dataclass(frozen=True, repr=False)
-class Keys:
-    admin: str
-    api: str | None = None
+PROBES = ("/health", "/ready")
+_OPEN_PATHS = (*PROBES, "/", "/docs", "/openapi.json")
+_SILENT_SECONDS = 60
 
 
 class Guard:
     """Plain ASGI middleware: Starlette's `BaseHTTPMiddleware` would hide disconnects."""
 
-    def __init__(self, app: ASGIApp, keys: Keys):
-        self._app, self._keys = app, keys
+    def __init__(self, app: ASGIApp, state: State, keys: Keys):
+        self._app, self._state, self._keys = app, state, keys
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        app = self._app
-        if scope["type"] == "http":
-            headers, path = dict(scope["headers"]), scope["path"]
-            if refusal := self._refusal(path, headers.get(b"authorization", b"")):
-                app = error_response(refusal)
-            elif not path.startswith("/checkpoints/blobs/"):  # Uploads stream to disk.
-                receive = _bounded(receive, int(headers.get(b"content-length", 0)))
-        await app(scope, receive, send)
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        headers, path, visit = dict(scope["headers"]), scope["path"], Visit.of(scope)
+        try:
+            visit.caller = self._caller(path, headers)
+            if scope["method"] == "POST" and visit.caller != ADMIN:
+                self._state.admit(visit)
+        except SidegateError as refusal:
+            return await error_response(refusal, scope)(scope, receive, send)
+        upload = scope["method"] == "PUT" and path.startswith("/checkpoints/blobs/")
+        limit = MAX_FILE_BYTES if upload else MAX_BODY_BYTES  # Uploads stream to disk.
+        try:
+            await self._app(scope, _bounded(receive, headers, limit), send)
+        finally:
+            self._state.release(visit)
 
-    def _refusal(self, path: str, authorization: bytes) -> SidegateError | None:
-        admin = path.startswith("/checkpoints")
-        key = self._keys.admin if admin else self._keys.api
-        if not admin and (not key or path in _OPEN_PATHS):
-            return None
-        scheme, _, given = authorization.partition(b" ")
-        if key and scheme.lower() == b"bearer" and hmac.compare_digest(given.strip(), key.encode()):
-            return None
-        which = "admin key (--admin-key, or admin.key in the store)" if admin else "API key"
-        message = f"Send the {which} as `Authorization: Bearer KEY`."
-        return SidegateError(message, code="unauthorized", status=401)
+    def _caller(self, path: str, headers: dict[bytes, bytes]) -> str:
+        caller = self._keys.identify(headers.get(b"authorization", b""))
+        if path.startswith("/checkpoints"):
+            if caller != ADMIN:
+                raise _unauthorized("admin key (--admin-key, or admin.key in the store)")
+            return ADMIN
+        if path == "/metrics" and caller == ADMIN:
+            return ADMIN
+        if not self._keys.required:
+            if path not in PROBES:
+                _require_local(headers)
+            return ""
+        if caller and caller != ADMIN:
+            return caller
+        if path in _OPEN_PATHS or path.startswith("/playground/"):
+            return ""
+        raise _unauthorized("API key")
 
 
-def _bounded(receive: Receive, declared: int) -> Receive:
-    received = 0
+def _unauthorized(which: str) -> SidegateError:
+    message = f"Send the {which} as `Authorization: Bearer KEY`."
+    return SidegateError(message, code="unauthorized", status=401)
+
+
+def _require_local(headers: dict[bytes, bytes]) -> None:
+    """A web page can send requests to loopback, and read the answers if it rebinds its own name."""
+    host = headers.get(b"host", b"localhost").decode("latin-1").lower()
+    origin = headers.get(b"origin", b"").decode("latin-1").lower()
+    try:
+        local = is_loopback(urlsplit(f"//{host}").hostname or "")
+    except ValueError:
+        local = False
+    if not local or origin not in ("", f"http://{host}", f"https://{host}"):
+        raise SidegateError(
+            "A server with no API key answers only as localhost, and only to its own pages. "
+            "Start it with --api-key to serve other names.",
+            code="forbidden_origin",
+            status=403,
+        )
+
+
+def _bounded(receive: Receive, headers: dict[bytes, bytes], limit: int) -> Receive:
+    declared, received, reading = int(headers.get(b"content-length", 0)), 0, True
 
     async def bounded_receive() -> Message:
-        nonlocal received
-        if declared <= MAX_BODY_BYTES:
-            message = await receive()
+        nonlocal received, reading
+        if declared <= limit:
+            try:
+                async with asyncio.timeout(_SILENT_SECONDS if reading else None):
+                    message = await receive()
+            except TimeoutError:
+                raise HTTPException(408, f"The body stalled for {_SILENT_SECONDS} s.") from None
             received += len(message.get("body", b""))
-            if received <= MAX_BODY_BYTES:
+            reading = message.get("more_body", False)
+            if received <= limit:
                 return message
-        raise HTTPException(413, f"The body is larger than {MAX_BODY_BYTES} bytes.")
+        raise HTTPException(413, f"The body is larger than {limit} bytes.")
 
     return bounded_receive

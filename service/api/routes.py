@@ -1,22 +1,20 @@
-"""The routes. They hand requests to the engine, and its results back."""
+"""Sidegate's own routes. They hand requests to the engine, and its results back."""
 
-import asyncio
-from collections.abc import AsyncIterator, Callable
-from concurrent.futures import Future
-from typing import Annotated, Any, TypeVar
+from collections.abc import AsyncIterator
+from typing import Annotated
 
-from fastapi import APIRouter, Body, Depends, Request, Response
-from fastapi.concurrency import run_in_threadpool
-from fastapi.sse import EventSourceResponse, format_sse_event
+from fastapi import APIRouter, Body, Request, Response
+from fastapi.responses import PlainTextResponse
+from fastapi.sse import format_sse_event
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from pydantic import BaseModel, Discriminator, Tag
 
 from service.api import examples
 from service.api.failures import SHAPES, error_json
 from service.api.relay import Relay
-from service.api.state import ready_activator, working_engine
-from service.engine.activator import Activator
-from service.engine.engine import Engine
-from service.errors import SidegateError, Unavailable
+from service.api.state import Ready, Visit
+from service.api.work import OwnWork, event_stream
+from service.errors import SidegateError
 from service.schemas import (
     AblateBatch,
     AblateRequest,
@@ -28,7 +26,6 @@ from service.schemas import (
     Token,
 )
 
-T = TypeVar("T")
 router = APIRouter()
 
 
@@ -36,57 +33,18 @@ class Status(BaseModel):
     status: str
 
 
-class _Owner:
-    """Ties the engine's work to one HTTP request: a disconnect or the response's end cancels it."""
-
-    def __init__(self, request: Request):
-        self._request = request
-        self.owned: list[Future[Any] | asyncio.Task[None]] = []
-
-    async def start(self, submit: Callable[..., Future[T]], *arguments: object) -> Future[T]:
-        future = await run_in_threadpool(submit, *arguments)  # Tokenising can take a while.
-        self.owned += [future, asyncio.create_task(self._cancel_on_disconnect(future))]
-        return future
-
-    async def result(self, future: Future[T]) -> T:
-        await asyncio.wait([waiting := asyncio.wrap_future(future)])
-        if waiting.cancelled():
-            raise SidegateError("The client disconnected.", code="disconnected", status=499)
-        return waiting.result()
-
-    async def _cancel_on_disconnect(self, future: Future[T]) -> None:
-        while (await self._request.receive())["type"] != "http.disconnect":
-            pass
-        future.cancel()
-
-
-async def _owner(request: Request) -> AsyncIterator[_Owner]:
-    owner = _Owner(request)
-    try:
-        yield owner
-    finally:
-        for item in owner.owned:
-            item.cancel()
-
-
-Ready = Annotated[Activator, Depends(ready_activator)]
-WorkingEngine = Annotated[Engine, Depends(working_engine)]
-Owner = Annotated[_Owner, Depends(_owner)]
-
-
 @router.post("/generate", response_model=Done, responses={200: examples.GENERATE_RESPONSE})
 async def generate(
     body: Annotated[GenerateRequest, Body(openapi_examples=examples.GENERATE)],
-    engine: WorkingEngine,
-    owner: Owner,
+    work: OwnWork,
+    request: Request,
 ) -> Done | Response:
     """Generate an answer. The stream is `token` events, then exactly one `done` or `error`."""
     if not body.stream:
-        return await owner.result(await owner.start(engine.generate, body))
+        return (await work.result(await work.generate([body])))[0]
 
     tokens = Relay[Token]()
-    future = await owner.start(engine.generate, body, tokens.put)
-    future.add_done_callback(lambda _: tokens.close())
+    future = await work.generate([body], tokens=tokens)
 
     async def events() -> AsyncIterator[bytes]:
         async for arrived in tokens.batches():
@@ -94,13 +52,12 @@ async def generate(
                 format_sse_event(event="token", data_str=t.model_dump_json()) for t in arrived
             )
         try:
-            done = await owner.result(future)
+            (done,) = await work.result(future)
             yield format_sse_event(event="done", data_str=done.model_dump_json())
         except SidegateError as error:
-            yield format_sse_event(event="error", data_str=error_json(error))
+            yield format_sse_event(event="error", data_str=error_json(error, request.scope))
 
-    headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-    return EventSourceResponse(events(), headers=headers)
+    return event_stream(events())
 
 
 def _shape(body: object) -> str:
@@ -113,21 +70,18 @@ async def ablate(
         Annotated[AblateRequest, Tag(SHAPES[0])] | Annotated[AblateBatch, Tag(SHAPES[1])],
         Body(discriminator=Discriminator(_shape), openapi_examples=examples.ABLATE),
     ],
-    engine: WorkingEngine,
-    owner: Owner,
+    work: OwnWork,
 ) -> Ablation | Ablations:
     """Measure what the context contributes: the loss with it, without it, and with a decoy."""
     items = body.items if isinstance(body, AblateBatch) else [body]
-    results = await owner.result(await owner.start(engine.ablate, items))
+    results = await work.ablate(items)
     return Ablations(items=results) if isinstance(body, AblateBatch) else results[0]
 
 
 @router.get("/health")
 async def health(request: Request) -> Status:
     """The process lives."""
-    service = request.app.state.service.activator
-    if service and not service.engine.alive:
-        raise Unavailable("The engine has stopped; restart the server.")
+    request.app.state.service.require_alive()
     return Status(status="ok")
 
 
@@ -141,3 +95,10 @@ async def ready(_: Ready) -> Status:
 async def info(service: Ready) -> Info:
     """The models, the gates, the limits and the current load."""
     return service.engine.info()
+
+
+@router.get("/metrics", response_class=PlainTextResponse)
+async def metrics(request: Request) -> Response:
+    """For Prometheus."""
+    page = request.app.state.metrics.page(Visit.of(request.scope).caller)
+    return Response(page, media_type=CONTENT_TYPE_PLAIN_0_0_4)

@@ -1,33 +1,54 @@
-"""Runs the app on uvicorn while the models load."""
+"""Runs the app on uvicorn while the models load, and drains it when told to stop."""
 
 import asyncio
-import signal
+import os
 import socket
 import threading
+import time
 from collections.abc import Callable
 from types import FrameType
 
 import uvicorn
 
+from service import logs
 from service.api.app import create_app
-from service.api.guard import Keys
+from service.api.keys import Keys
 from service.api.state import State
 from service.engine.activator import Activator
 
-_DRAIN_SECONDS = 30
+_READER_SECONDS = 10  # For clients to read what has been generated, once all work is done.
+_KEEP_ALIVE_SECONDS = 75  # Longer than clients' own, so that none reuses a closing connection.
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, state: State, keys: Keys):
-        app = create_app(state, keys)
-        super().__init__(
-            uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=_DRAIN_SECONDS)
+    """It goes on listening while it drains, so that /ready and new requests get a 503."""
+
+    def __init__(self, state: State, keys: Keys, drain_seconds: float):
+        config = uvicorn.Config(
+            create_app(state, keys),
+            log_config=None,
+            access_log=False,
+            ws="none",
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=_READER_SECONDS,
         )
-        self._state = state
+        super().__init__(config)
+        self._state, self._drain_seconds, self._deadline = state, drain_seconds, 0.0
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """A second signal ends the wait."""
+        if not self._state.activator:
+            os._exit(0)  # Loading cannot be interrupted, and leaves nothing half written.
+        self._deadline = 0 if self._state.draining else time.monotonic() + self._drain_seconds
         self._state.draining = True
-        super().handle_exit(sig, frame)
+
+    async def on_tick(self, counter: int) -> bool:
+        state = self._state
+        drained = not state.admitted or time.monotonic() > self._deadline
+        if state.draining and drained and state.activator:
+            await asyncio.to_thread(state.activator.engine.loop.close)  # Streams get an error.
+            self.should_exit = True
+        return await super().on_tick(counter)
 
 
 def serve(
@@ -35,10 +56,12 @@ def serve(
     keys: Keys,
     start: Callable[[], Activator],
     on_ready: Callable[[], None],
+    drain_seconds: float,
 ) -> None:
     """Serve until a signal, then let running requests finish. Raises what `start` does."""
     state, failures = State(), list[Exception]()
-    server = _Server(state, keys)
+    server = _Server(state, keys, drain_seconds)
+    logs.start()
 
     def load() -> None:
         try:
@@ -49,10 +72,6 @@ def serve(
             server.should_exit = True
 
     threading.Thread(target=load, name="sidegate-load", daemon=True).start()
-    # uvicorn raises the signal again once it has drained, and that ends a load in progress too.
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
     asyncio.run(server.serve([listener]))
-    if state.activator:
-        state.activator.engine.loop.close()
     if failures:
         raise failures[0]

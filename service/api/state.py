@@ -1,13 +1,31 @@
-"""Whether the service can take a request yet."""
+"""Whether the service can take a request, and what is known of each that it has."""
 
-import asyncio
-from dataclasses import dataclass
+import time
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Annotated
 
-from fastapi import Request
+from fastapi import Depends, Request
+from starlette.types import Scope
 
 from service.engine.activator import Activator
-from service.engine.engine import Engine
 from service.errors import Overloaded, Unavailable
+
+
+@dataclass(eq=False)
+class Visit:
+    """One HTTP request. It holds none of the user's text, so all of it may be logged."""
+
+    id: str
+    started: float = field(default_factory=time.perf_counter)
+    caller: str = ""
+    usage: Counter[str] = field(default_factory=Counter)
+    error: str | None = None
+    """The code of what went wrong, which a stream's status cannot show."""
+
+    @staticmethod
+    def of(scope: Scope) -> "Visit":
+        return scope["sidegate"]
 
 
 @dataclass
@@ -15,29 +33,33 @@ class State:
     activator: Activator | None = None
     """None until the models are loaded."""
     draining: bool = False
-    held: int = 0
-    """Requests that wait for a content model to be replaced."""
+    admitted: set[Visit] = field(default_factory=set)
+    """Requests whose work is not yet done, from before their bodies are read."""
+
+    def ready(self) -> Activator:
+        if self.activator is None:
+            raise Unavailable("The models are still loading; /ready answers 200 once they have.")
+        if self.draining:
+            raise Unavailable("The server is stopping.")
+        self.require_alive()
+        return self.activator
+
+    def require_alive(self) -> None:
+        if self.activator and not self.activator.engine.alive:
+            raise Unavailable("The engine has stopped; restart the server.")
+
+    def admit(self, visit: Visit) -> None:
+        if len(self.admitted) >= self.ready().engine.loop.options.capacity:
+            raise Overloaded()
+        self.admitted.add(visit)
+
+    def release(self, visit: Visit) -> None:
+        """Any thread may call this, and more than once."""
+        self.admitted.discard(visit)
 
 
-async def ready_activator(request: Request) -> Activator:
-    state: State = request.app.state.service
-    if state.activator is None:
-        raise Unavailable("The models are still loading; /ready answers 200 once they have.")
-    if state.draining or not state.activator.engine.alive:
-        raise Unavailable("The server is stopping.")
-    return state.activator
+async def _ready(request: Request) -> Activator:
+    return request.app.state.service.ready()
 
 
-async def working_engine(request: Request) -> Engine:
-    """The engine would hold the request too, but in a thread, and without a bound."""
-    state, engine = request.app.state.service, (await ready_activator(request)).engine
-    options = engine.loop.options
-    if engine.paused and state.held >= options.max_running + options.max_waiting:
-        raise Overloaded("The queue is full while the model is replaced; try again shortly.")
-    state.held += 1
-    try:
-        while engine.paused:
-            await asyncio.sleep(0.02)
-    finally:
-        state.held -= 1
-    return engine
+Ready = Annotated[Activator, Depends(_ready)]

@@ -4,18 +4,26 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from service.errors import SidegateError
 from service.options import READY
 
 
+def _show_problems(line: str) -> None:
+    if '"level": "info"' not in line:
+        sys.stderr.write(line)
+
+
 @contextmanager
-def running_server(*arguments: str) -> Iterator[tuple[str, subprocess.Popen[str]]]:
+def running_server(
+    *arguments: str, log: Callable[[str], object] = _show_problems
+) -> Iterator[tuple[str, subprocess.Popen[str]]]:
     """Start `sidegate serve` on a free port, and yield its URL once it is ready.
 
-    Its store is a scratch folder, unless the arguments name one.
+    Its store is a scratch folder, unless the arguments name one. `log` gets its later lines.
     """
     command = [sys.executable, "-m", "service", "serve", "--host=127.0.0.1", "--port=0"]
     with (
@@ -25,15 +33,15 @@ def running_server(*arguments: str) -> Iterator[tuple[str, subprocess.Popen[str]
         ) as process,
     ):
         try:
-            log = []
+            said = []
             for line in process.stderr or ():
                 if line.startswith(READY):
                     break
-                log.append(line)
+                said.append(line)
             else:
-                raise SidegateError(f"The server did not start. {''.join(log[-1:]).strip()}")
+                raise SidegateError(f"The server did not start. {''.join(said[-1:]).strip()}")
             # A full pipe would block the server.
-            forward = threading.Thread(target=sys.stderr.writelines, args=[process.stderr])
+            forward = threading.Thread(target=deque, args=[map(log, process.stderr or ()), 0])
             forward.start()
             try:
                 yield line.removeprefix(READY).strip(), process

@@ -1,6 +1,6 @@
 """`sidegate ablate`."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from service.cli import shared
 from service.cli.shared import option
@@ -8,7 +8,7 @@ from service.options import DEFAULT_URL
 
 
 def ablate(
-    content: shared.Content,
+    content: shared.Content = None,
     context: shared.Context = "",
     target: Annotated[
         str | None, option("target", "The answer to score; else the content.")
@@ -17,23 +17,30 @@ def ablate(
     template: shared.Template = True,
     context_mode: shared.ContextMode = "gate",
     gate: shared.GateName = None,
+    source: shared.Input = None,
+    output: shared.Output = None,
+    concurrency: shared.Concurrency = 32,
     url: shared.Url = DEFAULT_URL,
     api_key: shared.ApiKey = None,
     json: shared.Json = False,
 ) -> None:
-    """Measure what a context contributes, on a running server."""
+    """Measure what a context contributes, on a running server, or do so for a file's rows."""
     from service.client import Client
 
+    options: dict[str, Any] = {
+        "context": context,
+        "target": target,
+        "decoy_context": decoy_context,
+        "template": template,
+        "context_mode": context_mode,
+        "gate": gate,
+    }
+    if source or output:
+        server = url, api_key, concurrency
+        shared.run_batch("ablate", content, (source, output), options, server, json)
+        return
     with Client(url, api_key) as client:
-        result = client.ablate(
-            shared.read_content(content),
-            context,
-            target=target,
-            decoy_context=decoy_context,
-            template=template,
-            context_mode=context_mode,
-            gate=gate,
-        )
+        result = client.ablate(shared.read_content(content), **options)
     if json:
         print(result.model_dump_json(indent=2))
         return

@@ -18,7 +18,7 @@ from service.cli import (
     train,
     verify,
 )
-from service.errors import SidegateError
+from service.errors import OutOfMemory, SidegateError
 
 app = typer.Typer(
     help="Steer a frozen language model from a second stream.",
@@ -49,3 +49,7 @@ def main() -> None:
         app(prog_name="sidegate")
     except (SidegateError, AlignmentError, OSError) as error:
         sys.exit(f"sidegate: {error}")
+    except (MemoryError, RuntimeError) as error:
+        if not OutOfMemory.caused(error):
+            raise
+        sys.exit(f"sidegate: Memory ran out; free some, or choose smaller caches. {error}")

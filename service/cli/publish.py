@@ -1,6 +1,5 @@
 """`sidegate publish` and `sidegate rollback`."""
 
-import ipaddress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 from urllib.parse import urlsplit
@@ -11,6 +10,7 @@ from service import admin_key as key_file
 from service.cli import shared
 from service.cli.shared import option
 from service.errors import InvalidInput
+from service.machine import is_loopback
 from service.options import DEFAULT_STORE, DEFAULT_URL
 
 if TYPE_CHECKING:
@@ -80,7 +80,6 @@ def _connect(url: str, key: str | None, store: Path) -> "AdminClient":
 
 def _is_local(url: str) -> bool:
     try:
-        host = urlsplit(url).hostname or ""
-        return host == "localhost" or ipaddress.ip_address(host).is_loopback
+        return is_loopback(urlsplit(url).hostname or "")
     except ValueError:
         return False

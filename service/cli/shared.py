@@ -47,7 +47,12 @@ Out = Annotated[Path, option("out", "A new folder for the gate.")]
 MapFile = Annotated[Path | None, option("map", "g from `sidegate fit`; else it is fitted.")]
 Json = Annotated[bool, option("json", "Print the result as JSON.")]
 
-Content = Annotated[str, typer.Argument(help="The data or question; - reads standard input.")]
+Content = Annotated[
+    str | None, typer.Argument(help="The data or question; - reads standard input.")
+]
+Input = Annotated[Path | None, option("input", "A request a row: JSON Lines or CSV.")]
+Output = Annotated[Path | None, option("output", "For --input's results; .csv, or JSON Lines.")]
+Concurrency = Annotated[int, option("concurrency", "Rows in flight.", min=1, max=4096)]
 Context = Annotated[str, option("context", "The instruction.", show_default=False)]
 ContextMode = Annotated[
     Literal["gate", "prompt"], option("context-mode", "prompt puts the context in the prompt.")
@@ -76,13 +81,45 @@ def model_options(
     return ModelOptions(content, context, quantization, device, context_device)
 
 
-def read_content(argument: str) -> str:
+def read_content(argument: str | None) -> str:
+    if argument is None:
+        raise InvalidInput("Give the content, or --input and --output.")
     if argument != "-":
         return argument
     try:
         return open(sys.stdin.fileno(), encoding="utf-8-sig", closefd=False).read()
     except UnicodeDecodeError as error:
         raise InvalidInput(f"Standard input is not UTF-8 text: {error}") from error
+
+
+def run_batch(
+    route: Literal["generate", "ablate"],
+    content: str | None,
+    files: tuple[Path | None, Path | None],
+    options: dict[str, Any],
+    server: tuple[str, str | None, int],
+    json: bool,
+) -> None:
+    """`server` is its URL, the key and how many requests to keep in flight."""
+    from service.batch.job import run
+
+    source, target = files
+    if content is not None or not (source and target):
+        raise InvalidInput("--input and --output go together, and in place of the content.")
+    try:
+        summary = run(route, source, target, options, *server, progress)
+    except KeyboardInterrupt:
+        note("Interrupted. Repeat the command to resume.")
+        raise
+    if json:
+        print(summary.model_dump_json(indent=2))
+    else:
+        print(f"Wrote {summary.rows} rows to {target}; {summary.resumed} were done before.")
+    if summary.failed:
+        raise InvalidInput(
+            f"{summary.failed} of {summary.rows} rows failed, and {target} has each one's error. "
+            f"The first: {summary.first_error}"
+        )
 
 
 def note(message: str) -> None:
@@ -92,7 +129,7 @@ def note(message: str) -> None:
     sys.stderr.flush()
 
 
-def progress(items: Iterable[Any], description: str, total: int, done: int = 0) -> Any:
+def progress(items: Iterable[Any] | None, description: str, total: int, done: int = 0) -> Any:
     from tqdm import tqdm
 
     seconds = 0.1 if sys.stderr.isatty() else 30  # A log gets a line now and then.

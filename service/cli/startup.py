@@ -3,7 +3,9 @@
 import gc
 from pathlib import Path
 
-from service.cli.loading import announce, load_models
+from filelock import FileLock
+
+from service.cli.loading import load_models, prepare
 from service.cli.shared import note
 from service.cli.training import train_with_progress
 from service.engine.activator import Activator, Startup
@@ -24,6 +26,7 @@ def start_service(
     gate: Path | None,
     root: Path,
     reset: bool = False,
+    kind: type[Activator] = Activator,
 ) -> Activator:
     """A gate that was asked for must fit. The preset's is left out if other models were chosen."""
     gc.freeze()  # Otherwise each full collection walks all of torch's and transformers' modules.
@@ -31,15 +34,17 @@ def start_service(
     chosen = options.content_model, options.context_model
     own_models = chosen == (preset.content_model, preset.context_model)
     folder = gate or preset_gate(name, root)
-    if own_models and not (gate or folder.exists()):
-        note(f"Training the {name} preset's gate once; it will be kept in {folder}")
-        train_with_progress(load_models(options), Plan(), folder)
-        release_memory()
+    if own_models and not (gate or preset.gate):
+        with FileLock(root / f"{name}.lock"):  # Of several replicas, the first trains it.
+            if not folder.exists():
+                note(f"Training the {name} preset's gate once; it will be kept in {folder}")
+                train_with_progress(load_models(options), Plan(), folder)
+                release_memory()
 
     checkpoint = load_gate(folder) if gate or folder.exists() else None
     startup = Startup(options, checkpoint, bool(gate), reset)
-    restored = startup.restore(store).active.stored
-    announce(options)
+    restored = startup.restore(store.choice(options.key)).active.stored
+    prepare(options)
     for record in restored:
         note(f"Restoring the active {record.kind} checkpoint {record.name} from {root}")
         try:
@@ -47,7 +52,7 @@ def start_service(
         except SidegateError as error:
             raise SidegateError(f"{error}{_RESET}") from error
 
-    activator = Activator(store, startup, limits)
+    activator = kind(store, startup, limits)
     try:
         activator.start()
     except GateMismatch as error:

@@ -1,17 +1,11 @@
 """Combines an ablation's scoring jobs into its result."""
 
-import threading
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future
 from dataclasses import dataclass
 from statistics import fmean
-from typing import Any, TypeVar
 
 from service.engine.detokenizer import Detokenizer
-from service.engine.jobs import Scoring, settle
+from service.engine.jobs import Scoring
 from service.schemas import AblatedToken, Ablation
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -52,29 +46,3 @@ class Comparison:
 
 def _losses(job: Scoring) -> list[float]:
     return [0.0 - logprob for logprob in job.future.result()]
-
-
-def when_all(parts: Sequence[Future[Any]], combine: Callable[[], T]) -> Future[T]:
-    """A future for `combine()`. It fails with the first part; ending it cancels the rest."""
-    whole: Future[T] = Future()
-    pending, lock, finish = set(parts), threading.Lock(), [combine]
-
-    def part_done(part: Future[Any]) -> None:
-        with lock:
-            pending.discard(part)
-            last = not pending
-        if not part.cancelled() and (error := part.exception()):
-            settle(whole, error)
-        elif last and not part.cancelled():
-            for once in finish.copy():
-                settle(whole, once())
-
-    def whole_done(_: Future[T]) -> None:
-        finish.clear()  # The callbacks form a cycle, which must not keep a model alive.
-        for part in parts:
-            part.cancel()
-
-    whole.add_done_callback(whole_done)
-    for part in parts:
-        part.add_done_callback(part_done)
-    return whole

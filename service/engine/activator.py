@@ -4,7 +4,6 @@ import threading
 import traceback
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
 from service.engine import canary
 from service.engine.deployment import Deployment
@@ -13,7 +12,7 @@ from service.engine.host import in_own_thread, release_memory
 from service.engine.loop import Loop
 from service.engine.shelf import Shelf, load_stored_gate
 from service.engine.sizing import fits_another
-from service.errors import InvalidInput, SidegateError
+from service.errors import InvalidInput, OutOfMemory, SidegateError
 from service.model.content import ContentModel, load_content_model, read_config
 from service.model.pair import ModelPair
 from service.model.placement import Placement
@@ -35,19 +34,13 @@ class Startup:
     """Set the store's choice aside."""
 
     @property
-    def key(self) -> str:
-        names = self.models.content_model, self.models.context_model
-        return " + ".join(str(Path(n).resolve()) if Path(n).is_dir() else n for n in names)
-
-    @property
     def given_digest(self) -> str | None:
         return self.gate.manifest.weights_sha256 if self.gate and self.gate_given else None
 
-    def restore(self, store: Store) -> Choice:
-        """The store's choice for these models. A new --gate overrides its gate."""
+    def restore(self, choice: Choice) -> Choice:
+        """What holds of the store's choice for these models. A new --gate overrides its gate."""
         if self.reset:
             return Choice()
-        choice = store.choice(self.key)
         if self.given_digest in (None, choice.given_gate):
             return choice
         return Choice(active=Selection(content=choice.active.content))
@@ -58,23 +51,25 @@ class Activator:
 
     def __init__(self, store: Store, startup: Startup, limits: EngineOptions):
         """Load what the store says is active."""
-        self.store, self._startup, self._lock = store, startup, threading.Lock()
+        self.store, self._startup, self._lock = store, startup, threading.RLock()
         options = startup.models
         self._placement = Placement.choose(options.device, options.quantization)
-        self._choice = startup.restore(store)
+        self._stored = store.choice(startup.models.key)
+        self._choice = startup.restore(self._stored)
+        self.swaps = self.failed_swaps = 0
         models = ModelPair.load(options, self._load_content(self._choice.active.content))
         self._context, self.engine = models.context, Engine(models, limits)
 
     def start(self, with_gate: bool = True) -> None:
         """Check the active gate, and serve with it or without."""
-        active = self._choice.active
+        active, self._own_gate_fits = self._choice.active, with_gate
         if not with_gate:
             self._choice = Choice(active=(active := Selection(content=active.content, gate=None)))
         content = self.engine.deployment.models.content
         self.engine.deploy(self._deployment(content, self._load_gate(active.gate)))
-        if self.store.choice(self._startup.key).active.stored != active.stored:
+        if self._stored.active.stored != active.stored:
             self._choice.given_gate = self._startup.given_digest
-            self.store.choose(self._startup.key, self._choice)
+            self.store.choose(self._startup.models.key, self._choice)
 
     def listing(self) -> CheckpointList:
         previous = self._choice.previous
@@ -83,6 +78,13 @@ class Activator:
             active=self._names(self._choice.active),
             previous=self._names(previous) if previous else None,
         )
+
+    def gate_names(self) -> list[str]:
+        """Those that a request can name, the active one first."""
+        stored = [name for name, one in self.store.checkpoints().items() if one.kind == "gate"]
+        own = self._startup.gate.name if self._startup.gate and self._own_gate_fits else None
+        names = [self._names(self._choice.active).gate, own, *stored]
+        return list(dict.fromkeys(filter(None, names)))
 
     def activate(self, name: str, together: Activation) -> Checkpoints:
         with self._lock:
@@ -111,7 +113,7 @@ class Activator:
     def delete(self, name: str) -> None:
         with self._lock:
             self.store.delete(name)
-            self._choice.previous = self.store.choice(self._startup.key).previous
+            self._choice.previous = self.store.choice(self._startup.models.key).previous
 
     def _find(self, name: str | None, kind: str) -> Chosen | None:
         if name is None or name == STARTUP:
@@ -125,7 +127,9 @@ class Activator:
             failure = in_own_thread(partial(self._try, wanted))
             release_memory()
             if failure:
+                self.failed_swaps += 1
                 raise failure
+            self.swaps += 1
         return self._names(wanted)
 
     def _try(self, wanted: Selection) -> SidegateError | None:
@@ -167,11 +171,14 @@ class Activator:
             return failure
 
     def _commit(self, wanted: Selection, deployment: Deployment) -> None:
+        self._choice = self._record(wanted)
+        self.engine.deploy(deployment)
+
+    def _record(self, wanted: Selection) -> Choice:
         given = self._startup.given_digest
         choice = Choice(active=wanted, previous=self._choice.active, given_gate=given)
-        self.store.choose(self._startup.key, choice)
-        self._choice = choice
-        self.engine.deploy(deployment)
+        self.store.choose(self._startup.models.key, choice)
+        return choice
 
     def _deployment(self, content: ContentModel, gate: Checkpoint | None) -> Deployment:
         models = ModelPair(content, self._context)
@@ -220,5 +227,7 @@ def _refusal(error: Exception) -> SidegateError:
     """A copy without the traceback, whose frames would keep the refused model in memory."""
     if isinstance(error, SidegateError) and error.code != "non_finite_logits":
         return SidegateError(str(error), code=error.code, status=error.status)
+    if OutOfMemory.caused(error):
+        return OutOfMemory("Memory ran out while loading; free some, or lower --kv-tokens.")
     cause = "".join(traceback.format_exception_only(error)).strip()
     return InvalidInput(f"The checkpoint does not run ({cause}); check it, and publish it again.")

@@ -15,7 +15,7 @@ _WARM_UP = GenerateRequest(content="a b", template=False, max_new_tokens=2, igno
 
 def warm_up(engine: Engine, models: ModelPair) -> None:
     """Run the content model once, so that no request waits for a kernel to compile."""
-    job = JobBuilder(models).generation(_WARM_UP, None)
+    (job,) = JobBuilder(models).generations(_WARM_UP, None)
     engine.loop.submit([job], always=True)
     job.future.result()
 

@@ -1,4 +1,4 @@
-"""The context cache: each context is encoded once per gate and content model."""
+"""The context cache: each context is encoded once per gate, content model and caller."""
 
 from collections.abc import Iterable
 
@@ -11,7 +11,7 @@ from service.model.features import read_features
 from service.model.memory import Memory
 from service.store.gates import Checkpoint
 
-_Key = tuple[bytes, str, str]
+_Key = tuple[bytes, str, str, str]
 
 
 class ContextCache:
@@ -24,7 +24,7 @@ class ContextCache:
     def bind(self, jobs: Iterable[AnyJob]) -> None:
         """Give the steered jobs their memories, reading new contexts together."""
         unbound = [(job, job.steer) for job in jobs if job.steer and not job.bound]
-        keys = [_key(job.model, steer) for job, steer in unbound]
+        keys = [_key(job, steer) for job, steer in unbound]
         known = {key: self._memories[key] for key in keys if key in self._memories}
         new: dict[tuple[ContentModel, Checkpoint], dict[_Key, str]] = {}
         for key, (job, steer) in zip(keys, unbound, strict=True):
@@ -52,5 +52,5 @@ class ContextCache:
             del self._memories[key]
 
 
-def _key(model: ContentModel, steer: Steer) -> _Key:
-    return model.key, steer.checkpoint.manifest.weights_sha256, steer.text
+def _key(job: AnyJob, steer: Steer) -> _Key:
+    return job.model.key, steer.checkpoint.manifest.weights_sha256, job.caller, steer.text

@@ -72,6 +72,7 @@ class Deployment:
                 "max_body_bytes": schemas.MAX_BODY_BYTES,
                 "max_items": schemas.MAX_ITEMS,
                 "max_stops": schemas.MAX_STOPS,
+                "max_schema_bytes": schemas.MAX_SCHEMA_BYTES,
             },
             load=loop.load,
         )

@@ -6,8 +6,10 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Self
 
-from service.engine.ablation import Comparison, when_all
+from service.engine.ablation import Comparison
 from service.engine.deployment import Deployment
+from service.engine.futures import when_all
+from service.engine.jobs import join
 from service.engine.loop import Loop
 from service.engine.requests import JobBuilder
 from service.errors import SidegateError, Unavailable
@@ -22,7 +24,8 @@ class Engine:
     """Its methods are thread-safe, and refuse a bad request before any work starts.
 
     Cancelling a returned future frees the request's place within a step. A request keeps the
-    deployment that it arrived under, whatever is deployed while it runs.
+    deployment that it arrived under, whatever is deployed while it runs. Requests share cache
+    entries only with those of the same `caller`.
     """
 
     def __init__(self, models: ModelPair, options: EngineOptions | None = None):
@@ -53,14 +56,19 @@ class Engine:
         request: GenerateRequest,
         on_token: Callable[[Token], object] | None = None,
         history: Sequence[Turn] = (),
+        caller: str = "",
     ) -> Future[Done]:
         """`on_token` runs on the engine's thread, so it must return quickly. `history` is the
         turns before the content."""
         with self._arrival() as deployment:
             gate = deployment.find_gate(request.gate)
-            job = JobBuilder(deployment.models).generation(request, gate, on_token, history)
-            self.loop.submit([job])
-        return job.future
+            builder = JobBuilder(deployment.models, caller)
+            jobs = builder.generations(request, gate, on_token, history, self.loop.kv_tokens)
+            self.loop.submit(jobs)
+        parts = [job.future for job in jobs]
+        if len(parts) == 1:
+            return parts[0]
+        return when_all(parts, lambda: join([part.result() for part in parts]))
 
     def score(self, item: AblateRequest, history: Sequence[Turn] = ()) -> Future[list[float]]:
         """The log-probability of each token that `ablate` would score, with no controls."""
@@ -70,9 +78,9 @@ class Engine:
             self.loop.submit([job])
         return job.future
 
-    def ablate(self, items: Sequence[AblateRequest]) -> Future[list[Ablation]]:
+    def ablate(self, items: Sequence[AblateRequest], caller: str = "") -> Future[list[Ablation]]:
         with self._arrival() as deployment:
-            builder, comparisons = JobBuilder(deployment.models), []
+            builder, comparisons = JobBuilder(deployment.models, caller), []
             for index, item in enumerate(items):
                 try:
                     comparisons.append(builder.comparison(item, deployment.find_gate(item.gate)))

@@ -2,19 +2,19 @@
 
 import itertools
 from collections.abc import Callable
-from concurrent.futures import Future, InvalidStateError
-from contextlib import suppress
+from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from service.engine.detokenizer import Detokenizer
 from service.engine.drafts import Drafter
+from service.engine.rules import Rules
 from service.engine.sampler import Choice, Sampling
 from service.engine.scheduler import Sequence
 from service.model.content import ContentModel
 from service.model.memory import Memory
 from service.model.spelling import Words
-from service.schemas import Checkpoints, Done, GenerateRequest, Token, Usage
+from service.schemas import Answer, Candidate, Checkpoints, Done, GenerateRequest, Token, Usage
 from service.store.gates import Checkpoint
 
 T = TypeVar("T")
@@ -42,11 +42,25 @@ class Bound:
     cached: bool
 
 
+class Row(NamedTuple):
+    """At one answer position: the token that follows, and its figures."""
+
+    token: int
+    logprob: float
+    gate: float
+    likeliest: list[float]
+    """Tokens and their log-probabilities, in turn."""
+
+
 class Job(Sequence, Generic[T]):
     """A sequence with a result. Cancelling `future` frees its place within a step."""
 
-    def __init__(self, model: ContentModel, prompt: list[int], steer: Steer | None, length: int):
-        super().__init__(prompt, model.key, steer.instruction if steer else None)
+    def __init__(
+        self, model: ContentModel, prompt: list[int], steer: Steer | None, length: int, caller: str
+    ):
+        """A job shares cache entries only with those of the same model and `caller`."""
+        self.caller = caller
+        super().__init__(prompt, model.key + caller.encode(), steer.instruction if steer else None)
         self.model, self.steer, self.length = model, steer, length
         self.serial = next(_serials)
         self.bound: Bound | None = None
@@ -62,15 +76,6 @@ class Job(Sequence, Generic[T]):
         return Checkpoints(content=self.model.name, gate=gate)
 
 
-def settle(future: Future[T], outcome: T | BaseException) -> None:
-    """End a future, unless its owner has just cancelled it."""
-    with suppress(InvalidStateError):
-        if isinstance(outcome, BaseException):
-            future.set_exception(outcome)
-        else:
-            future.set_result(outcome)
-
-
 AnyJob = Job[Any]
 
 
@@ -78,9 +83,14 @@ class Scoring(Job[list[float]]):
     """Finds the log-probability of each token of a given answer."""
 
     def __init__(
-        self, model: ContentModel, prompt: list[int], steer: Steer | None, answer: list[int]
+        self,
+        model: ContentModel,
+        prompt: list[int],
+        steer: Steer | None,
+        answer: list[int],
+        caller: str = "",
     ):
-        super().__init__(model, prompt, steer, len(prompt) + len(answer) - 1)
+        super().__init__(model, prompt, steer, len(prompt) + len(answer) - 1, caller)
         self.tokens += answer[:-1]
         self.answer = answer
         self._logprobs = [0.0] * len(answer)
@@ -103,37 +113,54 @@ class Generation(Job[Done]):
         steer: Steer | None,
         request: GenerateRequest,
         on_token: Callable[[Token], object] | None,
+        limit: int,
+        index: int,
+        rules: Rules | None,
+        caller: str,
     ):
-        super().__init__(model, prompt, steer, len(prompt) + request.max_new_tokens - 1)
-        self.request, self._on_token = request, on_token
-        self.sampling = Sampling(request, model.tokenizer.size)
+        """Writes the request's answer number `index`, of up to `limit` tokens."""
+        super().__init__(model, prompt, steer, len(prompt) + limit - 1, caller)
+        self.request, self._on_token, self._limit = request, on_token, limit
+        self._index = index if request.n > 1 else None
+        self.sampling = Sampling(request, model.tokenizer.size, index, rules)
         self._text = Detokenizer(request.stop, request.template and model.tokenizer.adds_space)
         self.generated: list[Token] = []
         self._drafter = Drafter(self.instruction.tokens + prompt)
 
     @property
-    def guessing(self) -> bool:
-        return self._drafter.streak > 0
+    def runs_ahead(self) -> bool:
+        """Whether its next step can start before this one's token is known."""
+        return not (self._drafter.streak or self._follows_tokens)
+
+    @property
+    def _follows_tokens(self) -> bool:
+        return self.sampling.rules is not None and self.sampling.rules.follow_tokens
 
     def guess(self, limit: int) -> list[int]:
-        return self._drafter.guess(limit)
+        return [] if self._follows_tokens else self._drafter.guess(limit)
 
     def choice(self, position: int) -> Choice:
         """A draw depends on its position alone, so checking guesses changes no token."""
         known = position + 1 < len(self.tokens)
         return super().choice(position) if known else (self.sampling, position - self.boundary)
 
-    def accept(self, token: int, logprob: float, gate: float) -> Done | None:
+    def accept(self, row: Row) -> Done | None:
         """Take and deliver the next token, and return the result after the last."""
-        request = self.request
+        request, token = self.request, row.token
         ended = token in self.model.prompts.stop_tokens and not request.ignore_eos
-        last = ended or len(self.generated) + 1 == request.max_new_tokens
+        last = ended or len(self.generated) + 1 == self._limit
+        piece = b"" if ended else self.model.tokenizer.token_bytes(token)
         event = Token(
-            text=self._text.push(b"" if ended else self.model.tokenizer.token_bytes(token), last),
+            text=self._text.push(piece, last),
             id=token,
-            logprob=logprob if request.logprobs else None,
-            gate=gate if request.record_gates else None,
+            index=self._index,
+            gate=row.gate if request.record_gates else None,
         )
+        if request.logprobs or request.top_logprobs:
+            event.logprob, event.bytes = row.logprob, list(piece)
+            event.top_logprobs = self._candidates(row.likeliest[: 2 * request.top_logprobs]) or None
+        if self.sampling.rules and not last:
+            self.sampling.rules.push(token)
         self.computed = len(self.tokens)
         self.tokens.append(token)
         self._drafter.push(token)
@@ -154,5 +181,22 @@ class Generation(Job[Done]):
                 cached_context_tokens=context_tokens if self.bound and self.bound.cached else 0,
                 cached_content_tokens=self.cached,
             ),
-            tokens=self.generated if request.logprobs or request.record_gates else None,
+            tokens=self.generated if event.logprob is not None or request.record_gates else None,
         )
+
+    def _candidates(self, numbers: list[float]) -> list[Candidate]:
+        candidates = []
+        for token, logprob in zip(map(int, numbers[::2]), numbers[1::2], strict=True):
+            piece = self.model.tokenizer.token_bytes(token)
+            text = piece.decode(errors="replace")
+            candidates.append(Candidate(text=text, id=token, bytes=list(piece), logprob=logprob))
+        return candidates
+
+
+def join(each: list[Done]) -> Done:
+    """The result of a request with several answers."""
+    usage = each[0].usage.model_copy(
+        update={"generated_tokens": sum(one.usage.generated_tokens for one in each)}
+    )
+    choices = [Answer(text=d.text, finish_reason=d.finish_reason, tokens=d.tokens) for d in each]
+    return each[0].model_copy(update={"usage": usage, "choices": choices})

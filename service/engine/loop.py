@@ -10,13 +10,14 @@ import torch
 
 from service.engine.batch import Step
 from service.engine.contexts import ContextCache
-from service.engine.jobs import AnyJob, Generation, Scoring, settle
+from service.engine.futures import settle
+from service.engine.jobs import AnyJob, Generation, Row, Scoring
 from service.engine.kv_cache import KVCache
 from service.engine.pages import PAGE_SIZE, PagePool
-from service.engine.runner import Row, Runner
+from service.engine.runner import Runner
 from service.engine.scheduler import Scheduler, Work
 from service.engine.sizing import kv_pages
-from service.errors import Overloaded, SidegateError, TooLong, Unavailable
+from service.errors import OutOfMemory, Overloaded, SidegateError, TooLong, Unavailable
 from service.model.content import ContentModel
 from service.model.pair import ModelPair
 from service.options import EngineOptions
@@ -67,6 +68,10 @@ class Loop:
         )
 
     @property
+    def preemptions(self) -> int:
+        return self._scheduler.preemptions
+
+    @property
     def resident_bytes(self) -> int:
         """Of the content models that are deployed, or that running jobs still hold."""
         with self._changed:
@@ -89,11 +94,8 @@ class Loop:
         with self._changed:
             if self._closed:
                 raise Unavailable("The engine has stopped.")
-            if (
-                not always
-                and len(self._jobs) >= self.options.max_running + self.options.max_waiting
-            ):
-                raise Overloaded("The queue is full; try again shortly.")
+            if not always and len(self._jobs) >= self.options.capacity:
+                raise Overloaded()
             self._jobs.update(jobs)
             self._arrived += jobs
             self._changed.notify_all()
@@ -120,6 +122,8 @@ class Loop:
                 torch.cuda.set_device(self._device)
             while self._take_arrivals():
                 self._step(self._scheduler.schedule())
+        except Exception:
+            _log.exception("The engine has stopped.")
         finally:
             with self._changed:
                 self._closed = True
@@ -141,7 +145,8 @@ class Loop:
             self._deliver(step, self._run(step))
             return
         except _StepFailed:
-            pass
+            if self._device.type == "cuda":
+                torch.cuda.synchronize()  # A fault that has ruined the device ends the engine.
         for work in step:  # Alone, each job shows whether the failure was its own.
             try:
                 self._deliver([work], self._run([work]))
@@ -179,7 +184,12 @@ class Loop:
         self._retire(job)
         if not isinstance(error, SidegateError):
             _log.error("A request failed in the engine.", exc_info=error)
-            error = SidegateError(f"The engine could not run this request: {error!r}")
+            advice = "Send a shorter request, or lower the server's --chunk-tokens or --kv-tokens."
+            error = (
+                OutOfMemory(f"{self._device} ran out of memory for this request. {advice}")
+                if OutOfMemory.caused(error)
+                else SidegateError(f"The engine could not run this request: {error!r}")
+            )
         settle(job.future, error)
 
     def _retire(self, job: AnyJob) -> None:
@@ -201,6 +211,6 @@ def _accept(work: Work[AnyJob], rows: list[Row]) -> object:
         return job.accept(work.answer_start, [row.logprob for row in rows])
     if isinstance(job, Generation) and rows and work.stop >= len(job.tokens):
         for row, guessed in zip(rows[-1 - len(work.draft) :], [*work.draft, None], strict=True):
-            if (done := job.accept(*row)) or row.token != guessed:
+            if (done := job.accept(row)) or row.token != guessed:
                 return done
     return None

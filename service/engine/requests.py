@@ -1,9 +1,12 @@
 """Checks requests against the models and a gate, and turns them into jobs."""
 
+import sys
 from collections.abc import Callable, Hashable, Sequence
 
 from service.engine.ablation import Comparison
 from service.engine.jobs import Generation, Scoring, Steer
+from service.engine.pages import PAGE_SIZE, pages_for
+from service.engine.rules import rules_for
 from service.errors import GateMismatch, TooLong
 from service.model.pair import ModelPair
 from service.model.prompts import DECOYS, Mode, Turn
@@ -14,23 +17,31 @@ from service.store.gates import Checkpoint
 class JobBuilder:
     """Builds one request's jobs. Items that differ only in their context share the other two."""
 
-    def __init__(self, models: ModelPair):
-        self.models = models
+    def __init__(self, models: ModelPair, caller: str = ""):
+        self.models, self._caller = models, caller
         self._tokens: dict[Hashable, tuple[list[int], list[int]]] = {}
         self._scorings: dict[Hashable, Scoring] = {}
 
-    def generation(
+    def generations(
         self,
         request: GenerateRequest,
         gate: Checkpoint | None,
         on_token: Callable[[Token], object] | None = None,
         history: Sequence[Turn] = (),
-    ) -> Generation:
-        prompts, mode = self.models.content.prompts, _mode(request)
-        prompt = prompts.prompt(request.content, mode, _system(request, request.context), history)
-        prompts.check_fits(len(prompt), request.max_new_tokens, "max_new_tokens")
+        kv_tokens: int = sys.maxsize,
+    ) -> list[Generation]:
+        """A job for each of the request's answers."""
+        model, mode = self.models.content, _mode(request)
+        system = _system(request, request.context)
+        prompt = model.prompts.prompt(request.content, mode, system, history)
+        model.prompts.check_fits(len(prompt), request.max_new_tokens or 1, "max_new_tokens")
         steer = self._steer(request, request.context, mode, gate, request.content)
-        return Generation(self.models.content, prompt, steer, request, on_token)
+        spare = kv_tokens - PAGE_SIZE * pages_for(len(steer.instruction) if steer else 0)
+        limit = request.max_new_tokens or max(min(model.prompts.window, spare) - len(prompt), 1)
+        return [
+            Generation(model, prompt, steer, request, on_token, limit, index, rules, self._caller)
+            for index, rules in enumerate(rules_for(request, model, prompt))
+        ]
 
     def scoring(
         self,
@@ -57,7 +68,7 @@ class JobBuilder:
             copied = "" if item.target is None else item.content
             steer = self._steer(item, context, _mode(item), gate, copied)
             prompt, answer = self._tokens[text]
-            self._scorings[key] = Scoring(self.models.content, prompt, steer, answer)
+            self._scorings[key] = Scoring(self.models.content, prompt, steer, answer, self._caller)
         return self._scorings[key]
 
     def comparison(self, item: AblateRequest, gate: Checkpoint | None) -> Comparison:

@@ -3,14 +3,13 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from service.engine.batch import Batch, Batcher, Step, is_decoding
 from service.engine.graphs import CudaCapture, Graphs, Outputs
-from service.engine.jobs import AnyJob, Generation
+from service.engine.jobs import AnyJob, Generation, Row
 from service.engine.kv_cache import KVCache
 from service.engine.pages import PAGE_SIZE
 from service.engine.sampler import Choice, choose
@@ -20,14 +19,6 @@ from service.model.placement import download
 from service.model.steering import Steering
 
 _STEADY = 2  # Steps with the same jobs, after which the next is likely to have them too.
-
-
-class Row(NamedTuple):
-    """At one answer position: the token that follows, and its figures."""
-
-    token: int
-    logprob: float
-    gate: float
 
 
 @dataclass(frozen=True)
@@ -64,7 +55,7 @@ class Runner:
         if self.graphs and self._steady >= _STEADY and all(map(_goes_on, step)):
             following = [replace(work, start=work.stop, stop=work.stop + 1) for work in step]
             self._ahead = self._launch(following, launched.tokens)
-        rows = [Row(int(token), logprob, gate) for token, logprob, gate in launched.wait()]
+        rows = [Row(int(row[1]), row[2], row[0], row[3:]) for row in launched.wait()]
         return {work.sequence: rows[span] for work, span in zip(step, launched.spans, strict=True)}
 
     def _launch(self, step: Step, tokens: Tensor | None = None) -> _Launched:
@@ -78,7 +69,7 @@ class Runner:
             job = work.sequence
             choices[spans[job]] = map(job.choice, range(work.answer_start, work.stop))
         chosen = choose(logits, choices)
-        wait = download(torch.cat([chosen, gates[:, None]], dim=1))
+        wait = download(torch.cat([gates[:, None], chosen], dim=1))
         return _Launched(
             _identity(step), [spans[work.sequence] for work in step], chosen[:, 0], wait
         )
@@ -103,4 +94,4 @@ def _goes_on(work: Work[AnyJob]) -> bool:
     job = work.sequence
     if not (isinstance(job, Generation) and is_decoding(work) and work.stop == len(job.tokens)):
         return False
-    return work.stop < min(job.length, len(job.pages) * PAGE_SIZE) and not job.guessing
+    return work.stop < min(job.length, len(job.pages) * PAGE_SIZE) and job.runs_ahead

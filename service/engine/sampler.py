@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from service.engine.rules import Rules
 from service.model.kernels import for_device
 from service.model.placement import upload
 from service.schemas import GenerateRequest
@@ -17,13 +18,17 @@ _USUAL_NUCLEUS = 256
 
 
 class Sampling:
-    def __init__(self, request: GenerateRequest, vocabulary: int):
+    def __init__(
+        self, request: GenerateRequest, vocabulary: int, index: int = 0, rules: Rules | None = None
+    ):
+        """`index` tells the request's answers apart."""
         self.top_k = min(request.top_k or vocabulary, vocabulary)
-        self.top_p = request.top_p or 1.0
-        greedy = request.temperature < _GREEDY_BELOW or self.top_k == 1
+        self.top_p, self.min_p = 1.0 if request.top_p is None else request.top_p, request.min_p
+        greedy = request.temperature < _GREEDY_BELOW or self.top_k == 1 or not self.top_p
         self.temperature = 0.0 if greedy else request.temperature
         self.filtered = not greedy and (self.top_k < vocabulary or self.top_p < 1)
-        self._seed = secrets.randbits(64) if request.seed is None else request.seed
+        self.listed, self.rules = request.top_logprobs, rules
+        self._seed = secrets.randbits(64) if request.seed is None else request.seed, index
 
     def stream(self, position: int) -> int:
         """The seed of one token's draws, short enough for a float64 to hold."""
@@ -35,7 +40,8 @@ Choice = int | tuple[Sampling, int]
 
 
 def choose(logits: Tensor, choices: Sequence[Choice]) -> Tensor:
-    """[rows, 2] in float64: each row's token, and its log-probability before any filter.
+    """In float64, each row's token and log-probability, then the same for its likeliest tokens,
+    as many as any row lists. Log-probabilities are from before any rule or filter.
 
     Sampling is by the Gumbel-max trick, so rounding in the logits changes a token only when two
     candidates nearly tie.
@@ -47,13 +53,34 @@ def choose(logits: Tensor, choices: Sequence[Choice]) -> Tensor:
         for choice in choices
     ]
     table = upload(np.array(orders, np.float64).reshape(-1, 4), logits.device)
-    filtered = {
-        row: c[0] for row, c in enumerate(choices) if not isinstance(c, int) and c[0].filtered
-    }
-    if filtered:
-        rows = upload(np.array(list(filtered)), logits.device)
-        table[:, 3].index_copy_(0, rows, _lowest_kept(logits[rows], [*filtered.values()]).double())
-    return for_device("pick", logits.device).pick(logits, table)
+    sampled = {row: c[0] for row, c in enumerate(choices) if not isinstance(c, int)}
+    ruled = {row: one.rules for row, one in sampled.items() if one.rules}
+    scores = logits.clone() if ruled else logits
+    for row, rules in ruled.items():
+        rules.apply(scores[row])
+    for floors, wanted in (
+        (_lowest_kept, {row: one for row, one in sampled.items() if one.filtered}),
+        (_lowest_likely, {row: one for row, one in sampled.items() if one.min_p}),
+    ):
+        if wanted:
+            rows = upload(np.array(list(wanted)), logits.device)
+            table[rows, 3] = table[rows, 3].maximum(floors(scores[rows], [*wanted.values()]))
+
+    pick = for_device("pick", logits.device).pick
+    chosen = pick(scores, table)
+    if ruled:
+        table[:, 0] = chosen[:, 0]
+        chosen = pick(logits, table)
+    if listed := max((one.listed for one in sampled.values()), default=0):
+        values, tokens = logits.topk(listed)
+        logprobs = values.double() - logits.gather(1, chosen[:, :1].long()) + chosen[:, 1:]
+        return torch.cat([chosen, torch.stack([tokens.double(), logprobs], 2).flatten(1)], dim=1)
+    return chosen
+
+
+def _lowest_likely(logits: Tensor, settings: Sequence[Sampling]) -> Tensor:
+    reach = np.array([one.temperature * np.log(one.min_p) for one in settings])
+    return logits.amax(dim=1) + upload(reach, logits.device)
 
 
 def _lowest_kept(logits: Tensor, settings: Sequence[Sampling]) -> Tensor:

@@ -72,6 +72,7 @@ class Scheduler(Generic[S]):
         self._free_rows = free_rows
         self.waiting: deque[S] = deque()
         self.running: list[S] = []
+        self.preemptions = 0
 
     def schedule(self) -> list[Work[S]]:
         """One token and any guesses for each decoding sequence, and `chunk_tokens` for the rest."""
@@ -81,6 +82,7 @@ class Scheduler(Generic[S]):
             sequence = self.running[len(step)]
             if not self._grow(sequence, len(sequence.tokens)):
                 self._preempt()
+                self.preemptions += 1
                 continue
             instruction = sequence.instruction
             reading = self._advance(

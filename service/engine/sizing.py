@@ -1,12 +1,12 @@
 """Shares the device's memory between weights and caches."""
 
-import psutil
 import torch
 
 from service.engine.batch import STACK_BYTES
 from service.engine.kv_cache import bytes_per_token
 from service.engine.pages import PAGE_SIZE, pages_for
 from service.errors import InvalidInput
+from service.machine import available_memory
 from service.model.pair import ModelPair
 from service.options import EngineOptions
 
@@ -23,7 +23,7 @@ def kv_pages(models: ModelPair, options: EngineOptions) -> int:
     usual = usual if usual > room // 2 else room
     if decoder.device.type == "cpu":  # Other programs need this memory too.
         wanted = max(_CPU_CACHE_BYTES, page_bytes * pages_for(decoder.window + _LONG_INSTRUCTION))
-        usual = min(usual, wanted, psutil.virtual_memory().available // 2)
+        usual = min(usual, wanted, available_memory() // 2)
 
     most = options.max_running * 2 * pages_for(decoder.window)
     pages = pages_for(options.kv_tokens or 0) or min(usual // page_bytes, most)
@@ -51,7 +51,7 @@ def _room(models: ModelPair, options: EngineOptions, held: int) -> int:
         free, total = torch.cuda.mem_get_info(device)
         free, working = free - total // 20, working + 2 * STACK_BYTES  # Contexts and activations.
     else:
-        free = psutil.virtual_memory().available
+        free = available_memory()
     if options.max_memory is not None:
         beside = models.context.nbytes if models.context.placement.device == device else 0
         free = min(free, options.max_memory - held - beside)

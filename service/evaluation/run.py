@@ -48,7 +48,7 @@ def check_served(engine: Engine, examples: Iterable[Example]) -> None:
         fields: dict[str, Any] = {"content": example.content, "context": example.context}
         request = GenerateRequest(**fields, template=example.mode == "chat", max_new_tokens=1)
         try:
-            builder.generation(request, engine.deployment.gate, history=example.history)
+            builder.generations(request, engine.deployment.gate, history=example.history)
         except SidegateError as error:
             problems.append(f"{example.source or example.family}: {error}")
     refuse(problems)

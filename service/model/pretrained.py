@@ -7,6 +7,7 @@ from huggingface_hub.errors import GatedRepoError
 from safetensors import SafetensorError
 from transformers import BitsAndBytesConfig
 
+from alignment.hub import stand_in
 from service.errors import InvalidInput
 from service.model.placement import Placement
 
@@ -16,7 +17,8 @@ def load(auto_class: Any, name: str, **options: Any) -> Any:
     if name.startswith((".", "/", "~")) and not Path(name).is_dir():
         raise InvalidInput(f"Cannot load the model {name}: there is no such folder.")
     try:
-        return auto_class.from_pretrained(name, trust_remote_code=False, **options)
+        source = name if Path(name).is_dir() else str(stand_in(name) or name)
+        return auto_class.from_pretrained(source, trust_remote_code=False, **options)
     except (OSError, ValueError, RuntimeError, SafetensorError) as error:
         if isinstance(error.__cause__, GatedRepoError):
             raise InvalidInput(

@@ -76,6 +76,10 @@ class Tokenizer:
         """Identifies which token each id stands for."""
         return hashlib.sha256(json.dumps(sorted(self.vocabulary.items())).encode()).hexdigest()
 
+    def to_json(self) -> str:
+        """In the `tokenizers` library's format."""
+        return self._decoder.to_str()
+
     def encode(self, text: str, *, framed: bool = False) -> list[int]:
         """Token ids; `framed` adds what the tokenizer puts around a whole text, such as BOS."""
         # The batch call releases the GIL, so a long text does not stall the engine.

@@ -10,7 +10,7 @@ import json
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Literal
@@ -133,7 +133,7 @@ class Store:
         folder = self._folders / digest
         folder.mkdir(exist_ok=True)
         for filename, blob in files.items():
-            if not (folder / filename).is_symlink():
+            with suppress(FileExistsError):
                 (folder / filename).symlink_to(Path("..", "..", self.blobs.folder.name, blob))
         try:
             yield folder

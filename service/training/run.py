@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 
-import psutil
 import torch
 
 from service.errors import SidegateError
+from service.machine import available_memory
 from service.model.gate import Gate
 from service.model.pair import ModelPair
 from service.options import Design
@@ -152,9 +152,7 @@ def _cache(models: ModelPair, plan: Plan, space: Workspace) -> StateCache:
     memory, disk, device = plan.cache_memory, plan.cache_disk, models.content.decoder.device
     if memory is None:
         on_gpu = device.type == "cuda"
-        memory = (
-            torch.cuda.mem_get_info(device)[0] if on_gpu else psutil.virtual_memory().available
-        ) // 3
+        memory = (torch.cuda.mem_get_info(device)[0] if on_gpu else available_memory()) // 3
     if disk is None:
         disk = min(shutil.disk_usage(space.folder).free // 2, _USUAL_DISK_BYTES)
     return StateCache(memory, disk, space.cache)

@@ -1,5 +1,6 @@
 """The folder beside a gate's own in which a run keeps what it needs to resume."""
 
+import io
 import os
 import shutil
 from collections.abc import Iterator
@@ -10,7 +11,7 @@ from typing import Any
 import torch
 from filelock import FileLock, Timeout
 
-from service.errors import InvalidInput
+from service.errors import InvalidInput, SidegateError
 
 _OWN_FILES = {"lock", "run", "state.pt", "state.new", "teacher.jsonl", "states"}
 
@@ -31,8 +32,9 @@ class Workspace:
 
     def save(self, state: dict[str, Any]) -> None:
         """Replace the saved state, whole or not at all."""
+        torch.save(state, data := io.BytesIO())  # Writing a file, torch would hide a full disk.
         with (staged := self._state.with_suffix(".new")).open("wb") as file:
-            torch.save(state, file)
+            file.write(data.getbuffer())
             file.flush()
             os.fsync(file.fileno())
         staged.replace(self._state)
@@ -66,7 +68,10 @@ def workspace(out: Path, run: str) -> Iterator[Workspace]:
         space.claim(run)
         try:
             yield space
-        except BaseException:
+        except BaseException as error:
             shutil.rmtree(space.cache if space.has_work else space.folder, ignore_errors=True)
+            if isinstance(error, OSError):
+                message = f"Cannot write beside {out}: {error}. Repeat the command to resume."
+                raise SidegateError(message) from error
             raise
         shutil.rmtree(space.folder)

@@ -5,8 +5,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from benchmarks.forks import with_noise
-from benchmarks.random_models import make_tokenizer
-from tests.parts import save, tiny_model
+from benchmarks.random_models import make_tokenizer, save, tiny_model
 
 TOKENS = torch.arange(3, 43)[None]
 FAMILIES = {

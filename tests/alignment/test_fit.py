@@ -10,8 +10,9 @@ from alignment.errors import AlignmentError
 from alignment.fitting import Unrelated, fit
 from alignment.map import Map
 from benchmarks.forks import fold_gains, scramble
+from benchmarks.random_models import tiny_model
 from tests.alignment.parts import FAMILIES, Family, edit_json, edit_weights
-from tests.parts import sidegate, tiny_model
+from tests.parts import sidegate
 
 
 def assert_recovered(g, truth, tolerance=0.0):

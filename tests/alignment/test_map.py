@@ -14,8 +14,8 @@ from alignment.architecture import Architecture
 from alignment.errors import AlignmentError
 from alignment.map import Map
 from benchmarks.forks import scramble, with_noise
+from benchmarks.random_models import tiny_model
 from tests.alignment.parts import FAMILIES, assert_same_logits
-from tests.parts import tiny_model
 
 
 @cache

@@ -16,7 +16,7 @@ from alignment.fitting import fit
 from alignment.merging import merge
 from alignment.tensors import decode, encode
 from benchmarks.forks import scramble
-from benchmarks.random_models import CHAT_TEMPLATE, make_tokenizer
+from benchmarks.random_models import CHAT_TEMPLATE, make_tokenizer, tiny_model
 from tests.alignment.parts import (
     FAMILIES,
     Family,
@@ -26,7 +26,7 @@ from tests.alignment.parts import (
     load,
     plain_tokenizer,
 )
-from tests.parts import sidegate, tiny_model
+from tests.parts import sidegate
 
 EMBEDDING = "model.embed_tokens.weight"
 

@@ -15,7 +15,7 @@ from service.model.kernels.launch import counters, is_last, overlapping, process
 SLOT, POSITION, TABLE, FIRST, END, AFTER = map(tl.constexpr, attention.COLUMNS)
 LOG2_E = tl.constexpr(math.log2(math.e))
 _MOST_PARTS = tl.constexpr(8)
-TUNE: dict[str, Any] = {}
+TUNE: dict[int, Any] = {}
 
 
 def attend(

@@ -9,9 +9,9 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from service.model.kernels.vectors import (
+    AVX2,
     F32,
     FLOATS,
-    AVX2,
     I8,
     I16,
     I32,

@@ -1,0 +1,1 @@
+"""OpenAI's protocol, on the same engine."""
