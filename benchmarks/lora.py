@@ -1,15 +1,12 @@
-"""The trainer's defaults against a LoRA with the instruction in its prompt. It needs `peft`.
+"""The gate's rival: a LoRA with the instruction in its prompt. It needs `peft`.
 
-    python -m benchmarks.lora DIR
+    python -m benchmarks.lora DIR SECONDS
 
-DIR is from `benchmarks.narrow`. The LoRA gets the same rows, as large a share of injected copies,
-and as many seconds as `sidegate train` took from start to exit.
+DIR is from `benchmarks.narrow`. The LoRA gets the same rows as `sidegate train`, and as large a
+share of injected copies. SECONDS is the processor time, over all threads, that the command took.
 """
 
 import random
-import subprocess
-import sys
-import tempfile
 import time
 from collections.abc import Iterator
 from functools import partial
@@ -25,7 +22,6 @@ from transformers import AutoModelForCausalLM
 
 from benchmarks import exact
 from benchmarks.narrow import MODEL
-from benchmarks.serving import serving
 from service.engine.host import keep_freed_memory
 from service.model.pair import ModelPair
 from service.model.prompts import Prompts
@@ -40,14 +36,15 @@ _BATCH, _RANK, _LEARNING_RATE = 16, 16, 1e-3
 
 
 def train_lora(models: ModelPair, examples: list[Example], seconds: float) -> Any:
-    base = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16)
+    fastest = torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
+    base = AutoModelForCausalLM.from_pretrained(MODEL, dtype=fastest)
     config = LoraConfig(r=_RANK, lora_alpha=2 * _RANK, target_modules="all-linear")
     model = get_peft_model(base, config, autocast_adapter_dtype=False).train()
     trained: list[Any] = [parameter for parameter in model.parameters() if parameter.requires_grad]
     masters = [parameter.detach().float() for parameter in trained]
-    optimizer, started = torch.optim.AdamW(masters, weight_decay=0, fused=True), time.monotonic()
+    optimizer, started = torch.optim.AdamW(masters, weight_decay=0, fused=True), time.process_time()
     for step, (prompts, answers) in enumerate(_batches(models, examples)):
-        if (spent := (time.monotonic() - started) / seconds) >= 1:
+        if (spent := (time.process_time() - started) / seconds) >= 1:
             print(f"The LoRA took {step} steps of {_BATCH} examples.")
             break
         rows = [torch.tensor(p + a[:-1]) for p, a in zip(prompts, answers, strict=True)]
@@ -99,15 +96,7 @@ def lora_answers(models: ModelPair, model: Any, examples: list[Example]) -> Iter
         yield from map(models.content.tokenizer.decode, out[:, ids.shape[1] :].tolist())
 
 
-def main(folder: Path, out: Path | None = None) -> None:
-    with tempfile.TemporaryDirectory() as scratch:
-        gate, started = out or Path(scratch, "gate"), time.monotonic()
-        arguments = [folder / "train.jsonl", "--out", gate, "--content-model", MODEL]
-        subprocess.run([sys.executable, "-m", "service", "train", *map(str, arguments)], check=True)
-        seconds = time.monotonic() - started
-        print(f"Each trains for {seconds:.0f} s on {torch.get_num_threads()} threads.")
-        with serving(gate) as engine:
-            exact.report("gate", folder, partial(exact.answers, engine))
+def main(folder: Path, seconds: float) -> None:
     keep_freed_memory()
     models = ModelPair.load(ModelOptions(MODEL, MODEL))
     model = train_lora(models, read_examples(folder / "train.jsonl"), seconds)

@@ -1,9 +1,9 @@
 """Two real replicas on Ray Serve, over one store."""
 
 import hashlib
-import socket
 from concurrent.futures import ThreadPoolExecutor
 
+import grpc
 import httpx
 import openai
 import psutil
@@ -49,12 +49,18 @@ def gates(client):
     }
 
 
-def test_ray_listens_on_loopback_only(fleet):
+def test_rays_own_ports_are_on_loopback_or_ask_for_its_token(fleet):
     connections = [c for p in fleet[1].children(recursive=True) for c in p.net_connections("tcp")]
-    addresses = {c.laddr.ip for c in connections if c.status == psutil.CONN_LISTEN}
-    assert {address.removeprefix("::ffff:") for address in addresses} == {
-        socket.gethostbyname("localhost")
-    }
+    listening = {c.laddr for c in connections if c.status == psutil.CONN_LISTEN}
+    exposed = [port for ip, port in listening if not ip.endswith("127.0.0.1")]
+    assert len(exposed) == 2 < len(listening)  # Ray Serve opens one in each replica.
+    for port in exposed:
+        with (
+            grpc.insecure_channel(f"127.0.0.1:{port}") as channel,
+            pytest.raises(grpc.RpcError) as refusal,
+        ):
+            channel.unary_unary("/ray.serve.ASGIService/HandleRequest")(b"", timeout=30)
+        assert refusal.value.code() == grpc.StatusCode.UNAUTHENTICATED
 
 
 def test_a_context_keeps_to_the_replica_that_has_read_it(fleet):

@@ -65,6 +65,7 @@ def deploy(fleet: Fleet, keys: Keys, start: Start, on_ready: Callable[[], None])
             ray_actor_options=resources,
             max_ongoing_requests=fleet.limits.capacity + _SPARE_REQUESTS,
             max_queued_requests=fleet.limits.capacity,
+            health_check_period_s=2,
             max_constructor_retry_count=2,
             graceful_shutdown_timeout_s=fleet.drain_seconds,
             request_router_config=RequestRouterConfig(**_ROUTING),

@@ -4,7 +4,7 @@ import time
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from service.api.openai.bodies import Body
 from service.schemas import Answer, Done, Token
@@ -16,6 +16,8 @@ class Reply(ABC):
     """To one request. `kinds` are its id's prefix, and the names of its object and its chunks."""
 
     kinds: tuple[str, str, str]
+    opening: ClassVar[Json | None] = None
+    """Each answer's first chunk. OpenAI's client would count any log-probabilities in it twice."""
 
     def __init__(self, body: Body, request_id: str):
         self._head = {
@@ -24,6 +26,7 @@ class Reply(ABC):
             "model": body.model,
         }
         self._options, self._streamed = body.stream_options, 0
+        self._begun: set[int] = set()
 
     def whole(self, results: Sequence[Done]) -> Json:
         choices = [
@@ -33,12 +36,14 @@ class Reply(ABC):
         ]
         return self._head | {"object": self.kinds[1], "choices": choices, "usage": _usage(results)}
 
-    def chunk(self, token: Token) -> Json | None:
-        self._streamed += 1
-        if not (token.text or token.bytes):
-            return None
-        index = token.index or 0
-        return self._chunk(index, None, self._piece(index, token.text, [token]))
+    def chunks(self, tokens: Sequence[Token]) -> Iterator[Json]:
+        for token in tokens:
+            if (index := token.index or 0) not in self._begun and self.opening:
+                yield self._chunk(index, None, self.opening)
+            self._begun.add(index)
+            self._streamed += 1
+            if token.text or token.bytes:
+                yield self._chunk(index, None, self._piece(index, token.text, [token]))
 
     def closing(self, results: Sequence[Done]) -> Iterator[Json]:
         for index, answer in enumerate(_answers(results)):
@@ -62,22 +67,14 @@ class Reply(ABC):
 
 class ChatReply(Reply):
     kinds = "chatcmpl", "chat.completion", "chat.completion.chunk"
-
-    def __init__(self, body: Body, request_id: str):
-        super().__init__(body, request_id)
-        self._begun: set[int] = set()
+    opening: ClassVar[Json] = {"delta": {"role": "assistant", "content": ""}, "logprobs": None}
 
     def _whole(self, index: int, text: str, tokens: Sequence[Token]) -> Json:
         message = {"role": "assistant", "content": text, "refusal": None}
         return {"message": message, "logprobs": self._logprobs(tokens)}
 
     def _piece(self, index: int, text: str, tokens: Sequence[Token]) -> Json:
-        delta = {} if index in self._begun else {"role": "assistant", "content": ""}
-        self._begun.add(index)
-        return {
-            "delta": delta | ({"content": text} if text else {}),
-            "logprobs": self._logprobs(tokens),
-        }
+        return {"delta": {"content": text} if text else {}, "logprobs": self._logprobs(tokens)}
 
     def _logprobs(self, tokens: Sequence[Token]) -> Json | None:
         content = [

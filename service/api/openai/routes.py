@@ -76,7 +76,7 @@ async def _respond(
 
     async def events() -> AsyncIterator[bytes]:
         async for arrived in tokens.batches():
-            yield _data(filter(None, map(reply.chunk, arrived)))
+            yield _data(reply.chunks(arrived))
         try:
             closing = _data(reply.closing(await work.result(future)))
             yield closing + format_sse_event(data_str="[DONE]")
