@@ -1,17 +1,14 @@
 """Ways to drive the product, and to look inside an engine."""
 
 import json
-import shutil
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
 from importlib import import_module
 from unittest.mock import patch
 
 import pytest
 import torch
-from playwright.sync_api import expect, sync_playwright
 
 from service.engine import canary
 from service.engine.jobs import Scoring
@@ -138,20 +135,3 @@ def events(response):
     assert response.headers["content-type"].startswith("text/event-stream")
     blocks = [block.split("\n") for block in response.text.split("\n\n") if block]
     return [(name[len("event: ") :], json.loads(data[len("data: ") :])) for name, data in blocks]
-
-
-@contextmanager
-def playground(url):
-    """The page in Chromium. It must load nothing from elsewhere, and no script may fail."""
-    flags = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=flags)
-        page = browser.new_page(permissions=["clipboard-read", "clipboard-write"])
-        fetched, failures = [], []
-        page.on("request", lambda sent: fetched.append(sent.url))
-        page.on("pageerror", lambda error: failures.append(error))
-        expect.set_options(timeout=60_000)
-        page.goto(url)
-        yield page
-        browser.close()
-    assert failures == [one for one in fetched if not one.startswith(url)] == []

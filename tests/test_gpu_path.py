@@ -74,7 +74,7 @@ def half_precision(folders, dtype, quantization):
 def test_the_gpus_formats_and_kernels_serve_in_the_interpreter(quantization, start, folders):
     plain = start(pair=load_pair(folders / "content", folders / "context", quantization))
     half = start(pair=half_precision(folders, torch.float16, quantization))
-    half.loop._cache._attend = triton_kernels("paged").attend
+    half.loop._cache.attend = triton_kernels("paged").attend
     runner_of(half).graphs = Graphs(lambda step: step)
     scored = three_paths(half, "deep", "Go.", max_new_tokens=3)
     assert (scored - scored[0]).abs().max() < 0.1

@@ -12,7 +12,6 @@ import torch
 
 from service.model.attention import Instruction, Layout, attend_densely, rotate
 from service.model.kernels import int4, paged_cpu
-from service.model.kernels.int8 import unpack
 from service.model.projection import (
     Int4Projection,
     Int5Projection,
@@ -22,7 +21,8 @@ from service.model.projection import (
     Projection,
 )
 from service.training.branches import Branch, Branches
-from tests.parts import GPU, triton_kernels
+from tests.parts import GPU, assert_same_answer, generate_together, load_pair, triton_kernels
+from tests.test_engine import MIXED
 
 HALF = torch.float16 if GPU == "cpu" else torch.bfloat16  # The interpreter has no bfloat16.
 
@@ -51,15 +51,34 @@ def test_int8_sums_are_exact_at_the_extremes():
     assert torch.equal(Int8Projection(weight)(x), x @ weight.T)
 
 
+@pytest.mark.parametrize("rows", [2, 9])
+def test_int5_sums_are_exact_at_the_extremes(rows):
+    """Sixteen products of -16 and -127 are as much as 16 bits can hold."""
+    weight, x = torch.full((70, 128), -124.0), torch.full((rows, 128), 127.0)
+    weight[::2], x[::2] = 124, -127
+    layer = Int5Projection(weight)
+    assert {*layer._codes().unique().tolist()} == {-128, 120}
+    torch.testing.assert_close(layer(x), x @ layer._codes().float().T)
+
+
 def test_int5_weights_are_close_and_the_same_for_any_row_count():
     torch.manual_seed(0)
     weight = torch.randn(100, 200) * torch.rand(100, 1) * torch.linspace(0.05, 1, 200)
     layer, x = Int5Projection(weight), torch.randn(9, 200)
-    rebuilt = unpack(layer.weight, 100, 200) * layer._scales[:, None] * layer._sizes
+    rebuilt = layer._codes() * torch.from_numpy(layer._matrix[1])[:, None] * layer._sizes
     assert relative_error(rebuilt, weight) < 0.05
     assert relative_error(layer(x), x @ rebuilt.T) < 0.01
     for rows in (1, 2, 3, 4):
         assert torch.equal(layer(x[:rows]), layer(x)[:rows])
+
+
+def test_the_kernel_of_whole_layers_equals_one_layer_at_a_time(start, folders):
+    pair = load_pair(folders / "content", folders / "context", "int5")
+    assert pair.content.decoder.stacks
+    plain = replace(pair.content, decoder=replace(pair.content.decoder, stacks=()))
+    engines = start(pair=pair), start(pair=replace(pair, content=plain))
+    for done, expected in zip(*(generate_together(e, MIXED) for e in engines), strict=True):
+        assert_same_answer(done, expected, tolerance=1e-6)
 
 
 def test_int8_keeps_nan_in_its_own_row_and_zero_at_zero():
@@ -70,15 +89,15 @@ def test_int8_keeps_nan_in_its_own_row_and_zero_at_zero():
     assert not out[1].any()
 
 
-def test_int8_gradients_are_close_to_float():
+@pytest.mark.parametrize(("kind", "error"), [(Int8Projection, 0.02), (Int5Projection, 0.08)])
+def test_gradients_are_close_to_float(kind, error):
     torch.manual_seed(0)
     weight, x, upstream = torch.randn(100, 200), torch.randn(9, 400), torch.randn(9, 100)
     x.requires_grad_()
     exact, rounded = (
-        torch.autograd.grad(f(weight, swiglu=True)(x), x, upstream)[0]
-        for f in (Projection, Int8Projection)
+        torch.autograd.grad(f(weight, swiglu=True)(x), x, upstream)[0] for f in (Projection, kind)
     )
-    assert relative_error(rounded, exact) < 0.02
+    assert relative_error(rounded, exact) < error
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="names an x86 CPU")

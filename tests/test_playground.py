@@ -6,7 +6,7 @@ import subprocess
 import pytest
 from playwright.sync_api import expect
 
-from tests.parts import playground
+from tests.browser import playground
 
 MARKUP = "<img src=x onerror=\"document.title='run'\"> it's $HOME"
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -10,7 +9,7 @@ from torch import Tensor
 from service.engine.batch import Batch, Batcher, Step, is_decoding
 from service.engine.graphs import CudaCapture, Graphs, Outputs
 from service.engine.jobs import AnyJob, Generation, Row
-from service.engine.kv_cache import KVCache
+from service.engine.kv_cache import KVCache, PagedAttention
 from service.engine.pages import PAGE_SIZE
 from service.engine.sampler import Choice, choose
 from service.engine.scheduler import Work
@@ -77,8 +76,10 @@ class Runner:
     def forward(self, batch: Batch) -> Outputs:
         """Logits and mean gate values at the answer positions. It never waits for the host."""
         steering = [Steering(*group, batch.tokens) for group in batch.steered]
-        attention = partial(self._cache.attention, self._decoder.rope, batch.places, steering)
-        logits = self._decoder.forward(batch.tokens, attention, batch.answers, steering)
+        decoder = self._decoder
+        attention = PagedAttention(self._cache, decoder, batch.places, steering)
+        x = decoder.run(decoder.embed(batch.tokens), attention, steering, through=attention.through)
+        logits = decoder.logits(x[: batch.answers], steering)
         gates = logits.new_zeros(len(logits))
         for one in steering:
             gates[one.rows] = one.openings

@@ -1,13 +1,15 @@
 """Rearranges a transformers model of the Llama family as a `Decoder`."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from service.model.decoder import Decoder, Layer
+from service.model.kernels.layers_cpu import Stack
 from service.model.placement import Placement
-from service.model.projection import FORMATS, Norm, Projection
+from service.model.projection import FORMATS, Int8Projection, Norm, Projection
 
 ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3")
 LOADING = {"dtype": "auto", "attn_implementation": "eager"}
@@ -62,13 +64,21 @@ def rearrange(body: Any, head: Tensor, placement: Placement) -> Decoder:
     head_format = (
         layer_format if placement.quantization in ("int5", "int8") and len(head) else Projection
     )
+    layers = tuple(map(layer, body.layers))
     return Decoder(
         embedding=body.embed_tokens.weight.detach().to(placement.device, copy=True),
-        layers=tuple(map(layer, body.layers)),
+        layers=layers,
         norm=norm(body.norm),
         head=head_format(placement.put(head)),
         rope=rope.to(placement.device),
         heads=config.num_attention_heads,
         kv_heads=config.num_key_value_heads,
         head_dim=body.layers[0].self_attn.head_dim,
+        stacks=_stacks(layers),
     )
+
+
+def _stacks(layers: Sequence[Layer]) -> tuple[Stack, ...]:
+    kinds = list(zip(*((x.qkv, x.out, x.gate_up, x.down) for x in layers), strict=True))
+    plain = all(isinstance(own[0], Int8Projection) and own[0].bias is None for own in kinds)
+    return tuple(map(Int8Projection.stack, kinds)) if plain and not layers[0].qk_norm else ()

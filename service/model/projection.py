@@ -1,6 +1,6 @@
 """Frozen linear layers in each weight format."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -10,8 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from service.model.kernels import for_device, int4, int8
-from service.model.kernels.jit import threads
+from service.model.kernels import for_device, int4, int5, int8
+from service.model.kernels.jit import Array, threads
+from service.model.kernels.layers_cpu import Stack
+from service.model.kernels.tiles import NARROW
 
 _Product = Callable[[Tensor], Tensor]
 _NO_NORM = -1.0
@@ -130,17 +132,27 @@ class Int4Projection(Projection):
 class Int8Projection(Projection):
     """int8 weights and activations on the CPU; see `kernels.int8`."""
 
-    _peak = 127
+    @staticmethod
+    def stack(alike: Sequence["Int8Projection"]) -> Stack:
+        """Move the layers' weights into one array, which numpy puts on huge pages."""
+        weights, scales = map(np.stack, zip(*(one._matrix for one in alike), strict=True))
+        for one, own in zip(alike, weights, strict=True):
+            one._matrix = own, one._matrix[1]
+        gains = np.stack([one._before[0] for one in alike])
+        return gains, *alike[0]._before[1:], weights, scales
 
-    def _pack(self, values: Tensor) -> Tensor:
-        return int8.pack(values.round_().to(torch.int8))
+    @property
+    def nbytes(self) -> int:
+        return self._matrix[0].nbytes
 
     def _keep(self, weight: Tensor) -> None:
-        self._scales = weight.abs().amax(dim=1).clamp(min=1e-30) / self._peak
-        self.weight = self._pack(weight / self._scales[:, None])
-        self._matrix = self.weight.numpy(), self._scales.numpy()
-        gain, eps = (self.norm.gain.numpy(), self.norm.eps) if self.norm else (_NO_GAIN, _NO_NORM)
-        self._before = gain, eps, self.swiglu
+        scales = weight.abs().amax(dim=1).clamp(min=1e-30) / 127
+        codes = (weight / scales[:, None]).round_().to(torch.int8)
+        self._matrix = int8.pack(codes).numpy(), scales.numpy()
+        self._scale_inputs(self.norm.gain.numpy() if self.norm else _NO_GAIN)
+
+    def _scale_inputs(self, gain: Array) -> None:
+        self._before = gain, self.norm.eps if self.norm else _NO_NORM, self.swiglu
 
     def _project(self, x: Tensor, residual: Tensor | None) -> Tensor:
         if _needs_gradient(x, residual):
@@ -151,28 +163,33 @@ class Int8Projection(Projection):
         return _FrozenProduct.apply(x, partial(_int8_product, matrix=self._matrix), self._backward)
 
     def _backward(self, grad: Tensor) -> Tensor:
-        return _int8_product(grad * self._scales, self._transposed)
+        return _int8_product(grad * torch.from_numpy(self._matrix[1]), self._transposed)
 
     @cached_property
     def _transposed(self) -> tuple[Any, Any]:
         """The same codes laid out for the backward pass; only training builds them."""
-        codes = int8.unpack(self.weight, self.outputs, self.inputs)
-        return int8.pack(codes.T).numpy(), np.ones(self.inputs, np.float32)
+        return self._pack_codes(self._codes().T)
+
+    def _codes(self) -> Tensor:
+        return int8.unpack(torch.from_numpy(self._matrix[0]), self.outputs, self.inputs)
+
+    def _pack_codes(self, codes: Tensor) -> tuple[Array, Array]:
+        return int8.pack(codes).numpy(), np.ones(len(codes), np.float32)
 
 
 class Int5Projection(Int8Projection):
     """The same products from 5.25 bits a weight. Decoding is bound by the bytes that it reads."""
 
-    _peak = 124
-
-    def _pack(self, values: Tensor) -> Tensor:
-        return int8.pack5(values)
-
     def _keep(self, weight: Tensor) -> None:
         self._sizes = input_sizes(weight)
-        super()._keep(weight / self._sizes)
-        gain = self._sizes * self.norm.gain if self.norm else self._sizes
-        self._before = gain.numpy(), *self._before[1:]
+        self._matrix = int5.pack(weight, self._sizes)
+        self._scale_inputs((self._sizes * self.norm.gain if self.norm else self._sizes).numpy())
+
+    def _pack_codes(self, codes: Tensor) -> tuple[Array, Array]:
+        """Rounding again moves a gradient by a few percent, and halves its cost where it can."""
+        if not NARROW:
+            return super()._pack_codes(codes)
+        return int5.pack(codes.float(), torch.ones(codes.shape[1]))
 
     def _multiply(self, x: Tensor) -> Tensor:
         return super()._multiply(x * self._sizes)
@@ -198,7 +215,7 @@ def input_sizes(weight: Tensor) -> Tensor:
     small weights tend to be large, so they gain the most precision.
     """
     squares = weight.float().square()
-    sizes = squares.div_(squares.mean(dim=1, keepdim=True).clamp(min=1e-30)).mean(dim=0).sqrt()
+    sizes = (squares.mean(dim=1).clamp(min=1e-30).reciprocal() @ squares / len(weight)).sqrt()
     return sizes.clamp(min=1 / 64).to(weight.dtype)
 
 

@@ -17,6 +17,7 @@ class Steering:
     def __init__(self, gate: Gate, memory: Memory, ragged: Ragged, rows: slice, tokens: Tensor):
         self._gate, self._memory, self._ragged = gate, memory, ragged
         self.rows, self._tokens = rows, tokens[rows]
+        self.layers = gate.config.layers
         self._bias = memory.bias[:, None, None]
         self._openings: list[Tensor] = []
         self.openness: dict[int, Tensor] = {}
@@ -30,10 +31,9 @@ class Steering:
         return torch.cat(self._openings, dim=1).mean(dim=1, dtype=torch.float32)
 
     def before_layer(self, layer: int, x: Tensor) -> Tensor:
-        layers = self._gate.config.layers
-        if layer not in layers:
+        if layer not in self.layers:
             return x
-        steered, openness = self._block(layers.index(layer), x[self.rows])
+        steered, openness = self._block(self.layers.index(layer), x[self.rows])
         self.openness.update(enumerate(openness, layer))
         return _replace(x, self.rows, steered)
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import count, cycle, islice
 
+from service.model.kernels.vectors import VNNI
 from service.model.pair import ModelPair
 from service.model.prompts import Mode
 from service.training.examples import Example, Group, check, tokenise
@@ -83,7 +84,7 @@ def from_examples(
     training, validation = _split(examples, rng)
     added = _REPLAYED + INJECTED * injection
     epoch = math.ceil(len(training) * (1 + added) / BATCH_EXAMPLES)
-    steps = steps or max(min(2 * epoch, 1000), epoch, 120)
+    steps = steps or max(min(usual_epochs(models) * epoch, 1000), epoch, 120)
     if steps < epoch:  # Rows that no step would reach need no teacher.
         training = rng.sample(training, min(len(training), steps * BATCH_EXAMPLES))
     labelled = teacher.fill_in([*training, *validation])
@@ -103,6 +104,11 @@ def from_examples(
     guards = _guards(held_out, teacher, modes, validation, injection)
     plan = list(islice(batches(each_round(), rng), steps))
     return Curriculum(plan, validation, guards, labelled, modes)
+
+
+def usual_epochs(models: ModelPair) -> int:
+    """Without VNNI a CPU's products take several times as long."""
+    return 2 if VNNI or models.content.decoder.device.type == "cuda" else 1
 
 
 def _split(examples: Sequence[Example], rng: random.Random) -> tuple[list[Example], list[Example]]:

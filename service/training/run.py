@@ -18,7 +18,7 @@ from service.options import Design
 from service.store.gates import Checkpoint, check_destination, save_gate
 from service.store.manifest import Fit, Manifest, TrainingRecord
 from service.training.cache import StateCache
-from service.training.curriculum import Curriculum, from_examples, from_recipe
+from service.training.curriculum import Curriculum, from_examples, from_recipe, usual_epochs
 from service.training.examples import Example
 from service.training.frozen import FrozenStates
 from service.training.teacher import Complete, Teacher
@@ -141,7 +141,7 @@ def _fit(
 def _identify(models: ModelPair, plan: Plan) -> str:
     """A digest of all that decides the result. Where the data's file lies does not."""
     first = plan.start.manifest.weights_sha256 if plan.start else plan.design
-    options = first, plan.steps, plan.seed, plan.injection
+    options = first, plan.steps, usual_epochs(models), plan.seed, plan.injection
     digest = hashlib.sha256(repr((Fit.of(models), models.content.placement, options)).encode())
     for example in plan.examples or ():
         digest.update(repr(astuple(replace(example, source=""))).encode())

@@ -26,27 +26,8 @@ def pack(codes: Tensor) -> Tensor:
     return panels.view(torch.uint8).unflatten(2, (PANEL, 4))
 
 
-def pack5(values: Tensor) -> Tensor:
-    """Round `values` [outputs, inputs], within +-124, to a 5-bit code times a step of 1 to 8.
-
-    The products are int8 weights that take a third fewer bytes to read. Each panel's block of
-    inputs is four planes of low nibbles, a plane of top bits, and each output's step.
-    """
-    outputs, inputs = values.shape
-    blocks = F.pad(values, (0, -inputs % GROUP, 0, -outputs % PANEL)).unflatten(1, (-1, BLOCK))
-    steps = (blocks.abs().amax(dim=2, keepdim=True) / 15.5).ceil_().clamp_(1, 8)
-    codes = (blocks / steps).round_().clamp_(-16, 15).add_(16).to(torch.uint8).view(torch.int32)
-    low, top = codes & 0x0F0F0F0F, (codes >> 4 & 0x01010101) << torch.arange(8, dtype=torch.int32)
-    planes = [low[..., ::2] | low[..., 1::2] << 4, top.sum(dim=2, keepdim=True, dtype=torch.int32)]
-    parts = (
-        part.unflatten(0, (-1, PANEL)).permute(0, 2, 3, 1).flatten(2).contiguous().view(torch.uint8)
-        for part in (torch.cat(planes, dim=2), steps.to(torch.uint8))
-    )
-    return torch.cat(list(parts), dim=2)
-
-
 def unpack(packed: Tensor, outputs: int, inputs: int) -> Tensor:
-    """The int8 codes in the result of `pack` or `pack5`."""
+    """The int8 codes in the result of `pack` or `int5.pack`."""
     if packed.ndim == 3:
         packed = torch.from_numpy(_expand_all(packed.numpy()))
     rows = packed.transpose(1, 2).flatten(2).flatten(0, 1)

@@ -26,7 +26,7 @@ def attend(
     rows, all_heads, dim = qkv.shape
     out = np.empty((rows, all_heads - 2 * cache.shape[1], dim), np.float32)
     tiles = places.long_tiles.numpy()
-    _attend(*_arrays(qkv, rope, places, cache, openness), tiles, out, threads())
+    store_and_attend(*_arrays(qkv, rope, places, cache, openness), tiles, out, threads())
     return torch.from_numpy(out)
 
 
@@ -104,7 +104,7 @@ def _weigh(
 
 
 @kernel(parallel=True)
-def _attend(
+def store_and_attend(
     qkv: Array,
     rope: Array,
     rows: Array,

@@ -75,7 +75,7 @@ def _dot4(b: ir.IRBuilder, sums: ir.Value, unsigned: ir.Value, signed: ir.Value)
 
 
 class _Block:
-    """Reads one panel's weights for BLOCK inputs; `int8.pack5` has the layout."""
+    """Reads one panel's weights for BLOCK inputs; `int5.pack` has the layout."""
 
     def __init__(self, b: ir.IRBuilder, weights: ir.Value, index: ir.Value, spread: bool = False):
         size = SPREAD_BYTES if spread else BLOCK_BYTES
@@ -223,7 +223,7 @@ def tile(
 
     Every row is summed in the same order whatever its neighbours, so results do not depend on
     the batch. All arrays are C-contiguous: `codes` int8 [rows, inputs]; `scales` float32 [rows,
-    groups]; `offsets` int32 [rows, groups, OFFSETS]; `weights` uint8 from `int8.pack`, `int8.pack5`
+    groups]; `offsets` int32 [rows, groups, OFFSETS]; `weights` uint8 from `int8.pack`, `int5.pack`
     or `expand`; `out` float32 [TILE_ROWS, PANEL].
     """
 
