@@ -52,7 +52,11 @@ def time_peer(name: str, streams: int, generate: Callable[[], object]) -> None:
     seconds = []
     for _ in range(3):
         start = time.perf_counter()
-        generate()
+        try:
+            generate()
+        except Exception as error:
+            print(f"{name:44} failed: {error!r}"[:400], flush=True)
+            return
         torch.cuda.synchronize()
         seconds.append(time.perf_counter() - start)
     print(f"{name:44}{streams * WORKLOAD.new_tokens / min(seconds):8.0f}", flush=True)

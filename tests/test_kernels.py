@@ -65,7 +65,7 @@ def test_int5_weights_are_close_and_the_same_for_any_row_count():
     torch.manual_seed(0)
     weight = torch.randn(100, 200) * torch.rand(100, 1) * torch.linspace(0.05, 1, 200)
     layer, x = Int5Projection(weight), torch.randn(9, 200)
-    rebuilt = layer._codes() * torch.from_numpy(layer._matrix[1])[:, None] * layer._sizes
+    rebuilt = layer._codes() * torch.from_numpy(layer.matrix[1])[:, None] * layer._sizes
     assert relative_error(rebuilt, weight) < 0.05
     assert relative_error(layer(x), x @ rebuilt.T) < 0.01
     for rows in (1, 2, 3, 4):
@@ -131,7 +131,7 @@ def int4_case(rows, before, dtype, outputs=200, inputs=600):
     return (x, gain, eps, before == "swiglu", codes, scales, residual), expected
 
 
-@pytest.mark.parametrize("rows", [1, 3, 70, 300])
+@pytest.mark.parametrize("rows", [1, 3, 20, 70, 200, 300])
 @pytest.mark.parametrize("before", ["nothing", "norm", "swiglu"])
 def test_int4_kernels_equal_torch_on_the_same_weights(rows, before):
     kernels = triton_kernels("int4")

@@ -50,7 +50,7 @@ class Baseline:
         return ids, self._gate.project_memory(self._context(context_ids).last_hidden_state[0])[None]
 
     def _steer(self, states: Tensor, memory: Tensor) -> Tensor:
-        bias = memory.new_zeros(1, 1, 1, memory.shape[1])
+        bias = memory.new_zeros(1, memory.shape[1])
         return self._gate(states, memory, bias, Ragged([len(states)], self._device))[0]
 
     @torch.inference_mode()

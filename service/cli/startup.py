@@ -1,5 +1,6 @@
 """Brings the service up for `sidegate serve`: the store, the models and the gate."""
 
+import atexit
 import gc
 from pathlib import Path
 
@@ -30,6 +31,7 @@ def start_service(
 ) -> Activator:
     """A gate that was asked for must fit. The preset's is left out if other models were chosen."""
     gc.freeze()  # Otherwise each full collection walks all of torch's and transformers' modules.
+    atexit.register(gc.unfreeze)  # Or Triton reports them as leaked.
     preset, store = PRESETS[name], Store(root)
     chosen = options.content_model, options.context_model
     own_models = chosen == (preset.content_model, preset.context_model)

@@ -3,13 +3,14 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Self
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from service.model.attention import CLOSED
+from service.model.kernels import for_device
 from service.model.memory import Memory
 from service.model.placement import Placement
 from service.model.pointer import Pointer
@@ -76,6 +77,9 @@ class CrossAttention(nn.Module):
     It also sets how far each head of the next `span` content layers looks at the instruction.
     """
 
+    kernel: Any = None
+    """Once the gate is placed, what serves a few rows in place of torch's many small steps."""
+
     def __init__(self, config: GateConfig, memory_width: int, span: int):
         super().__init__()
         self.config, self.span = config, span
@@ -102,11 +106,16 @@ class CrossAttention(nn.Module):
         self, x: Tensor, kv: Tensor, bias: Tensor, ragged: Ragged
     ) -> tuple[Tensor, Tensor, tuple[Tensor, ...]]:
         """`x` [rows, content_width] updated, the gate's value at each entry, and the openness."""
+        if self.kernel and len(x) <= self.kernel.most_rows:
+            x, opening, openness = self.kernel(x, kv, bias, ragged.owners)
+            return x, opening, openness.chunk(self.span, dim=1) if self.span else ()
         state = unit(x) if self.mlp else x
         query = self.q_proj(state)
         heads = ragged.pad(query).unflatten(2, (self.config.heads, -1)).transpose(1, 2)
         keys, values = kv.permute(2, 0, 3, 1, 4)  # Each [contexts, kv_heads, rows, head_dim]
-        read = ragged.pack(attend(heads, keys, values, bias).transpose(1, 2)).flatten(1)
+        read = ragged.pack(
+            attend(heads, keys, values, bias[:, None, None]).transpose(1, 2)
+        ).flatten(1)
         opening = torch.sigmoid(self.gate_up(F.gelu(self.gate_down(state))))
         if not (self.mlp and self.volume):
             return x + opening * self.o_proj(read), opening, ()
@@ -149,6 +158,8 @@ class ContextEncoder(nn.Module):
 class Gate(nn.Module):
     """Joins the two streams. A new gate is the identity."""
 
+    _placement: Placement | None = None
+
     def __init__(self, config: GateConfig):
         super().__init__()
         self.config = config
@@ -167,12 +178,21 @@ class Gate(nn.Module):
 
     def place(self, placement: Placement) -> None:
         """Make it ready to serve beside a content model."""
+        if placement == self._placement:  # Running requests and their graphs hold its tensors.
+            return
         self.to(placement.device, placement.dtype)
-        for layer in self.modules():
-            if isinstance(layer, Linear) and placement.quantization not in ("int5", "int8"):
-                layer.rounded = None
-            elif isinstance(layer, Linear) and not layer.rounded:
-                layer.rounded = Int8Projection(layer.weight.detach(), layer.bias)
+        rounded, on_gpu = (
+            placement.quantization in ("int5", "int8"),
+            placement.device.type == "cuda",
+        )
+        for layer in (one for one in self.modules() if isinstance(one, Linear)):
+            layer.rounded = Int8Projection(layer.weight.detach(), layer.bias) if rounded else None
+        fused = self.pointer and (rounded or on_gpu)
+        for block in (one for one in self.blocks if isinstance(one, CrossAttention)):
+            block.kernel = for_device("block", placement.device).Block(block) if fused else None
+        if self.pointer and on_gpu:
+            self.pointer.kernel = for_device("pointer", placement.device).Pointer(self.pointer)
+        self._placement = placement
 
     def open(self) -> None:
         """Let the content model see the instruction as it sees its prompt, as training starts."""

@@ -1,6 +1,7 @@
 """The gate's last part, which copies a word of the context or the content."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -10,10 +11,10 @@ from service.model.memory import Memory
 from service.model.ragged import HIDDEN, Ragged, unit
 from service.model.spelling import FORMS, Words
 
-_KEY_WIDTH = 40
+KEY_WIDTH = 40
 _WIDTH = 32
 _NEAR, _FAR = (3, 2), (6, 4)  # Words before and after one that its two windows cover.
-_SHORTLIST = 16
+SHORTLIST = 16
 
 
 class Pointer(nn.Module):
@@ -23,6 +24,9 @@ class Pointer(nn.Module):
     both texts, as a field's name does beside its value, or for following the word just written.
     """
 
+    kernel: Any = None
+    """Once the gate is placed on a GPU, what serves in place of `forward`."""
+
     def __init__(self, content_width: int):
         super().__init__()
         self.embed = nn.Linear(content_width, _WIDTH)
@@ -30,9 +34,9 @@ class Pointer(nn.Module):
         self.near = nn.Linear((sum(_NEAR) + 1) * _WIDTH, 2 * _WIDTH)
         self.shared = nn.Linear(2 * _WIDTH, _WIDTH // 2)
         self.far = nn.Linear((sum(_FAR) + 1) * _WIDTH // 2, 2 * _WIDTH)
-        self.key = nn.Linear(2 * _WIDTH, _KEY_WIDTH - 1)
+        self.key = nn.Linear(2 * _WIDTH, KEY_WIDTH - 1)
         self.dropout = nn.Dropout(0.1)
-        self.query = nn.Linear(content_width, _KEY_WIDTH)
+        self.query = nn.Linear(content_width, KEY_WIDTH)
         self.choices = nn.Linear(content_width, 2 * FORMS + 6)
         self.strength = nn.Linear(content_width, 1, bias=False)
         for weight in (self.choices.weight, self.choices.bias, self.strength.weight):
@@ -79,10 +83,10 @@ class Pointer(nn.Module):
 
         fits = ragged.pack(ragged.pad(self.query(state)) @ memory.word_keys.mT).float()
         liked = (liking(starts).view(starts.shape) * trust[:, None, :2]).sum(dim=2)
-        words = (fits * _KEY_WIDTH**-0.5 + liked).masked_fill(starts[:, :, 1] < 0, HIDDEN)
-        places = (words + next_up * going_on).topk(min(_SHORTLIST, words.shape[1]), sorted=False)[1]
+        words = (fits * KEY_WIDTH**-0.5 + liked).masked_fill(starts[:, :, 1] < 0, HIDDEN)
+        places = (words + next_up * going_on).topk(min(SHORTLIST, words.shape[1]), sorted=False)[1]
 
-        chosen = ragged.owners()[:, None], places
+        chosen = ragged.owners[:, None], places
         spelt = memory.spellings[chosen][..., 1:]  # [rows, words, forms, tokens]
         spaced = memory.word_keys[chosen][..., -1:] * (
             torch.arange(FORMS, device=x.device) % 2 * 2 - 1

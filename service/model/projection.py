@@ -135,20 +135,20 @@ class Int8Projection(Projection):
     @staticmethod
     def stack(alike: Sequence["Int8Projection"]) -> Stack:
         """Move the layers' weights into one array, which numpy puts on huge pages."""
-        weights, scales = map(np.stack, zip(*(one._matrix for one in alike), strict=True))
+        weights, scales = map(np.stack, zip(*(one.matrix for one in alike), strict=True))
         for one, own in zip(alike, weights, strict=True):
-            one._matrix = own, one._matrix[1]
+            one.matrix = own, one.matrix[1]
         gains = np.stack([one._before[0] for one in alike])
         return gains, *alike[0]._before[1:], weights, scales
 
     @property
     def nbytes(self) -> int:
-        return self._matrix[0].nbytes
+        return self.matrix[0].nbytes
 
     def _keep(self, weight: Tensor) -> None:
         scales = weight.abs().amax(dim=1).clamp(min=1e-30) / 127
         codes = (weight / scales[:, None]).round_().to(torch.int8)
-        self._matrix = int8.pack(codes).numpy(), scales.numpy()
+        self.matrix = int8.pack(codes).numpy(), scales.numpy()
         self._scale_inputs(self.norm.gain.numpy() if self.norm else _NO_GAIN)
 
     def _scale_inputs(self, gain: Array) -> None:
@@ -157,13 +157,13 @@ class Int8Projection(Projection):
     def _project(self, x: Tensor, residual: Tensor | None) -> Tensor:
         if _needs_gradient(x, residual):
             return super()._project(x, residual)
-        return _int8_product(x, self._matrix, self._before, residual)
+        return _int8_product(x, self.matrix, self._before, residual)
 
     def _multiply(self, x: Tensor) -> Tensor:
-        return _FrozenProduct.apply(x, partial(_int8_product, matrix=self._matrix), self._backward)
+        return _FrozenProduct.apply(x, partial(_int8_product, matrix=self.matrix), self._backward)
 
     def _backward(self, grad: Tensor) -> Tensor:
-        return _int8_product(grad * torch.from_numpy(self._matrix[1]), self._transposed)
+        return _int8_product(grad * torch.from_numpy(self.matrix[1]), self._transposed)
 
     @cached_property
     def _transposed(self) -> tuple[Any, Any]:
@@ -171,7 +171,7 @@ class Int8Projection(Projection):
         return self._pack_codes(self._codes().T)
 
     def _codes(self) -> Tensor:
-        return int8.unpack(torch.from_numpy(self._matrix[0]), self.outputs, self.inputs)
+        return int8.unpack(torch.from_numpy(self.matrix[0]), self.outputs, self.inputs)
 
     def _pack_codes(self, codes: Tensor) -> tuple[Array, Array]:
         return int8.pack(codes).numpy(), np.ones(len(codes), np.float32)
@@ -182,7 +182,7 @@ class Int5Projection(Int8Projection):
 
     def _keep(self, weight: Tensor) -> None:
         self._sizes = input_sizes(weight)
-        self._matrix = int5.pack(weight, self._sizes)
+        self.matrix = int5.pack(weight, self._sizes)
         self._scale_inputs((self._sizes * self.norm.gain if self.norm else self._sizes).numpy())
 
     def _pack_codes(self, codes: Tensor) -> tuple[Array, Array]:

@@ -1,6 +1,7 @@
 """Padded batches: moving packed rows in and out of them, and attention over them."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 import torch
 import torch.nn.functional as F
@@ -32,6 +33,7 @@ class Ragged:
         x = x.flatten(0, 1)
         return x if self._slots is None else x.index_select(0, self._slots)
 
+    @cached_property
     def owners(self) -> Tensor:
         """Each row's sequence."""
         if self._slots is None:
@@ -40,7 +42,7 @@ class Ragged:
 
     def spread(self, x: Tensor) -> Tensor:
         """[sequences, ...] to [rows, ...], each row taking its sequence's entry."""
-        return x if self.shape[1] == 1 else x.index_select(0, self.owners())
+        return x if self.shape[1] == 1 else x.index_select(0, self.owners)
 
     def windows(self, x: Tensor, before: int, after: int) -> Tensor:
         """Each row of `x` [rows, width] between its neighbours in its own sequence."""

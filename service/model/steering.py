@@ -18,7 +18,6 @@ class Steering:
         self._gate, self._memory, self._ragged = gate, memory, ragged
         self.rows, self._tokens = rows, tokens[rows]
         self.layers = gate.config.layers
-        self._bias = memory.bias[:, None, None]
         self._openings: list[Tensor] = []
         self.openness: dict[int, Tensor] = {}
         """By layer, once its block has run: how far each row's heads look at the instruction."""
@@ -45,6 +44,10 @@ class Steering:
         if not self._gate.pointer:
             return logits
         own = logits if len(self._tokens) == len(logits) else logits[self.rows]
+        kernel = self._gate.pointer.kernel
+        if kernel and self._memory.spellings.shape[1] <= kernel.most_words:
+            kernel(x[self.rows], self._tokens, own, self._memory, self._ragged.owners)
+            return logits
         candidates, attention, boost = self._gate.pointer(
             x[self.rows], self._tokens, own, self._memory, self._ragged
         )
@@ -55,8 +58,8 @@ class Steering:
         return logits
 
     def _block(self, index: int, x: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
-        kv = self._memory.kv[:, :, index]
-        steered, opening, openness = self._gate.blocks[index](x, kv, self._bias, self._ragged)
+        kv, bias = self._memory.kv[:, :, index], self._memory.bias
+        steered, opening, openness = self._gate.blocks[index](x, kv, bias, self._ragged)
         self._openings.append(opening)
         return steered, openness
 

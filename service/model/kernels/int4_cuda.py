@@ -1,6 +1,7 @@
-"""Products with 4-bit weights in Triton: one kernel for a single row, and one for a few more."""
+"""Products with 4-bit weights in Triton: one kernel for a single row, and one for a few more.
 
-from typing import Any
+The launch settings were chosen on an H100.
+"""
 
 import torch
 import triton
@@ -8,11 +9,17 @@ import triton.language as tl
 from torch import Tensor
 
 from service.model.kernels.int4 import BLOCK
-from service.model.kernels.launch import counters, is_last, overlapping, processors, wait_for_inputs
+from service.model.kernels.launch import (
+    counters,
+    is_last,
+    overlapping,
+    prefetch,
+    processors,
+    wait_for_inputs,
+)
 
 MOST_ROWS = 256
 """Beyond this, expanding the weights once for cuBLAS is faster."""
-TUNE: dict[str, Any] = {}
 
 
 def project(
@@ -33,38 +40,29 @@ def project(
         width, warps = (1024, 4) if eps is None else (triton.next_power_of_2(inputs), 8)
         grid = rows, triton.cdiv(inputs, width)
         _prepare[grid](source, gain, x, eps, swiglu, inputs, width, num_warps=warps, **options)
-    if rows > TUNE.get("most", MOST_ROWS):
+    if rows > MOST_ROWS:
         weight = expand(codes, scales, inputs).T
         return x @ weight if residual is None else torch.addmm(residual, x, weight)
 
     out, blocks = x.new_empty(rows, outputs), triton.cdiv(inputs, BLOCK)
     sizes = outputs, inputs, blocks
     if rows == 1:
-        each, warps = TUNE.get("gemv", (8, 4))
-        words = codes.view(torch.int32)
-        _one_row[triton.cdiv(outputs, each),](
-            x,
-            gain if fused else None,
-            words,
-            scales,
-            residual,
-            out,
-            eps,
-            *sizes,
-            each,
-            32 * warps,
-            num_warps=warps,
-            **options,
-        )
+        # As many programs as fit at once, given the registers that their inputs take.
+        each, warps, waves = (2, 2, 8) if blocks <= 16 else (2, 4, 3)
+        programs = min(triton.cdiv(outputs, each), waves * processors(x.device))
+        _one_row[programs,](
+            x, gain if fused else None, codes.view(torch.int32), scales, residual, out, eps,
+            *sizes, each, 32 * warps, num_warps=warps, num_stages=1, **options,
+        )  # fmt: skip
         return out
-    height = min(max(triton.next_power_of_2(rows), 16), 128)
-    each, waves, stages, warps = TUNE.get("gemm", (64, 3, 4, 4))
+    height = min(max(triton.next_power_of_2(rows), 16), 64)
+    each, waves = (128, 4) if height == 16 else (64, 3)
     tiles = triton.cdiv(outputs, each), triton.cdiv(rows, height)
     parts = max(min(int(waves * processors(x.device)) // (tiles[0] * tiles[1]), blocks // 2), 1)
     partial = x.new_empty(parts, rows, outputs, dtype=torch.float32) if parts > 1 else None
     _rows[(*tiles, parts)](
         x, codes, scales, residual, out, partial, counters(x.device), rows, *sizes, each, height,
-        num_stages=stages, num_warps=warps, **options,
+        num_stages=2, **options,
     )  # fmt: skip
     return out
 
@@ -115,45 +113,77 @@ def _one_row(
     THREADS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """Each thread takes 16 bytes of each of EACH outputs. A masked nibble, read as a float, is a
-    subnormal number, so a weight costs one AND and one multiply-add."""
-    n = tl.program_id(0) * EACH + tl.arange(0, EACH)
-    row = tl.minimum(n, OUTPUTS - 1)[None, :, None]
-    four = tl.arange(0, 4)[None, None, :]
-    total, squares = tl.zeros([THREADS, EACH], tl.float32), tl.zeros([THREADS, 1], tl.float32)
+    """Each thread keeps its inputs in registers, and takes 16 bytes of EACH outputs at a time. A
+    masked nibble, read as a float, is subnormal, so a weight costs one AND and one multiply-add."""
+    first, stride = tl.program_id(0) * EACH, tl.num_programs(0) * EACH
+    if OVERLAP:
+        _fetch(words, scales, first, OUTPUTS, BLOCKS, EACH, THREADS)
+    wait_for_inputs(OVERLAP)
+    four, squares = tl.arange(0, 4)[None, None, :], tl.zeros([THREADS, 1], tl.float32)
+    inputs = ()
     for start in tl.static_range(0, BLOCKS * 8, THREADS):
         piece = start + tl.arange(0, THREADS)[:, None, None]
-        block, held = piece // 8, piece < BLOCKS * 8
-        low = tl.load(
-            words + (row * BLOCKS * 8 + piece) * 4 + four, mask=held, eviction_policy="evict_first"
-        )
-        fits = _pairs(scales, (row * BLOCKS + block) * 4 + four, held)
-        if start == 0:
-            wait_for_inputs(OVERLAP)
-        high = low >> 16
         for plane in tl.static_range(4):
-            at = block * 128 + plane * 32 + piece % 8 * 4 + four
+            at = piece // 8 * 128 + plane * 32 + piece % 8 * 4 + four
             even, odd = _pairs(x, at, at < INPUTS // 2)
             if gain is not None:
                 squares += tl.sum(even * even + odd * odd, axis=2)
                 gains = _pairs(gain, at, at < INPUTS // 2)
                 even, odd = even * gains[0], odd * gains[1]
             shift = tl.sum(even + odd, axis=2) * 2.0**-49
-            even, odd = even * 2.0 ** (100 - 4 * plane), odd * 2.0 ** (100 - 4 * plane)
-            a = (low & (15 << 4 * plane)).to(tl.float32, bitcast=True)
-            b = (high & (15 << 4 * plane)).to(tl.float32, bitcast=True)
-            dot = tl.zeros([THREADS, EACH], tl.float32)
-            for word in tl.static_range(4):
-                dot += _column(a, word) * _column(even, word)
-                dot += _column(b, word) * _column(odd, word)
-            total += dot * _column(fits[0], plane)
-            total += shift * _column(fits[1], plane)
-    result = tl.sum(total, axis=0) * 2.0**49
+            inputs += (even * 2.0 ** (100 - 4 * plane), odd * 2.0 ** (100 - 4 * plane), shift)
+    factor = 2.0**49
     if eps is not None:
-        result *= tl.rsqrt(tl.sum(squares) / INPUTS + eps)
-    if residual is not None:
-        result += tl.load(residual + n, mask=n < OUTPUTS)
-    tl.store(out + n, result, mask=n < OUTPUTS)
+        factor *= tl.rsqrt(tl.sum(squares) / INPUTS + eps)
+
+    for top in range(first, OUTPUTS, stride):
+        if OVERLAP:
+            _fetch(words, scales, top + stride, OUTPUTS, BLOCKS, EACH, THREADS)
+        n = top + tl.arange(0, EACH)
+        row, total = (
+            tl.minimum(n, OUTPUTS - 1)[None, :, None],
+            tl.zeros([THREADS, EACH], tl.float32),
+        )
+        for turn in tl.static_range(len(inputs) // 12):
+            own = turn * THREADS + tl.arange(0, THREADS)[:, None, None]
+            low = tl.load(
+                words + (row * BLOCKS * 8 + own) * 4 + four,
+                mask=own < BLOCKS * 8,
+                eviction_policy="evict_first",
+            )
+            fits = _pairs(scales, (row * BLOCKS + own // 8) * 4 + four, own < BLOCKS * 8)
+            high = low >> 16
+            for plane in tl.static_range(4):
+                a = (low & (15 << 4 * plane)).to(tl.float32, bitcast=True)
+                b = (high & (15 << 4 * plane)).to(tl.float32, bitcast=True)
+                dot = tl.zeros([THREADS, EACH], tl.float32)
+                for word in tl.static_range(4):
+                    dot += _column(a, word) * _column(inputs[12 * turn + 3 * plane], word)
+                    dot += _column(b, word) * _column(inputs[12 * turn + 3 * plane + 1], word)
+                total += dot * _column(fits[0], plane)
+                total += inputs[12 * turn + 3 * plane + 2] * _column(fits[1], plane)
+        result = tl.sum(total, axis=0) * factor
+        if residual is not None:
+            result += tl.load(residual + n, mask=n < OUTPUTS)
+        tl.store(out + n, result, mask=n < OUTPUTS)
+
+
+@triton.jit
+def _fetch(
+    words: tl.tensor,
+    scales: tl.tensor,
+    top: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    BLOCKS: tl.constexpr,
+    EACH: tl.constexpr,
+    THREADS: tl.constexpr,
+) -> None:
+    """Of EACH outputs from `top` on. A block's codes are one line of the cache."""
+    if top + EACH <= OUTPUTS:
+        for start in tl.static_range(0, EACH * BLOCKS, THREADS):
+            block = top * BLOCKS + tl.minimum(start + tl.arange(0, THREADS), EACH * BLOCKS - 1)
+            prefetch(words + block * 32)
+            prefetch(scales + block * 8)
 
 
 @triton.jit

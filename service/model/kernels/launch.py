@@ -33,10 +33,23 @@ def counters(device: torch.device) -> Tensor:
 
 @triton.jit
 def wait_for_inputs(OVERLAP: tl.constexpr) -> None:
-    """Before this call a kernel may read only weights, and must write nothing."""
+    """Before this call a kernel must write nothing, and read nothing that is being computed."""
     if OVERLAP:
         gdc_wait()
         gdc_launch_dependents()
+
+
+@triton.jit
+def prefetch(addresses: tl.tensor) -> None:
+    """Start to bring these lines into the L2 cache."""
+    tl.inline_asm_elementwise(
+        "prefetch.global.L2 [$1]; mov.b32 $0, 0;",
+        "=r,l",
+        [addresses.to(tl.int64)],
+        tl.int32,
+        is_pure=False,
+        pack=1,
+    )
 
 
 @triton.jit

@@ -1,21 +1,27 @@
 """Paged attention in Triton. `attention.attend_densely` defines the result and the arguments."""
 
 import math
-from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.extra.cuda import gdc_launch_dependents
 
 from service.model import attention
 from service.model.attention import LONG_TILE, SHORT_RUN, Places
-from service.model.kernels.launch import counters, is_last, overlapping, processors, wait_for_inputs
+from service.model.kernels.launch import (
+    counters,
+    is_last,
+    overlapping,
+    prefetch,
+    processors,
+    wait_for_inputs,
+)
 
 SLOT, POSITION, TABLE, FIRST, END, AFTER = map(tl.constexpr, attention.COLUMNS)
 LOG2_E = tl.constexpr(math.log2(math.e))
 _MOST_PARTS = tl.constexpr(8)
-TUNE: dict[int, Any] = {}
 
 
 def attend(
@@ -35,7 +41,8 @@ def attend(
             continue
         # With few sequences, each one's keys are shared out so that the whole GPU reads them.
         short, programs = height == SHORT_RUN, len(tiles) * kv_heads
-        span, warps, stages, waves = TUNE.get(height, (64, 4, 2, 2) if short else (64, 4, 2, 0))
+        span, stages, waves = (128, 2, 2) if short else (64, 3, 0)
+        span = span if qkv.itemsize * dim <= 256 else 32  # Shared memory must hold them.
         parts = max(min(waves * processors(device) // programs, _MOST_PARTS.value), 1)
         grid = len(tiles) * heads // kv_heads, kv_heads, parts
         size = math.prod(grid), height, shape[3] + 16
@@ -43,7 +50,7 @@ def attend(
         _attend[grid](
             *shared, places.tables, places.tables.stride(0), tiles, openness, *opened, out, partial,
             counters(device), dim**-0.5, *shape, places.page_size, height, span,
-            num_warps=warps, num_stages=stages, **options,
+            num_stages=stages, **options,
         )  # fmt: skip
     return out
 
@@ -77,13 +84,33 @@ def _store(
     row, i = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH)[None, :]
     head = (tl.program_id(1) * 8 + tl.arange(0, 8)[:, None]).to(tl.int64)
     used = (head < KV_HEADS) & (i < DIM)
-    wait_for_inputs(OVERLAP)
+    if OVERLAP:  # Attention can fetch old keys while the new ones are being projected.
+        gdc_launch_dependents()
     source = qkv + (row * (HEADS + 2 * KV_HEADS) + HEADS + head) * DIM
     angles = rope + tl.load(places + row * 6 + POSITION) * DIM
     target = cache + head * head_stride + tl.load(places + row * 6 + SLOT) * DIM + i
+    wait_for_inputs(OVERLAP)
     values = tl.load(source + KV_HEADS * DIM + i, mask=used)
     tl.store(target, _rotated(source, angles, head < KV_HEADS, DIM, WIDTH), mask=used)
     tl.store(target + KV_HEADS * head_stride.to(tl.int64), values, mask=used)
+
+
+@triton.jit
+def _fetch(
+    bounds: tl.tuple,
+    table: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    DIM: tl.constexpr,
+    PAGE: tl.constexpr,
+) -> None:
+    """The first positions within `bounds`."""
+    if bounds[0] < bounds[1]:
+        tokens = tl.minimum(bounds[0] + tl.arange(0, 128), bounds[1] - 1)
+        slots = tl.load(table + tokens // PAGE) * PAGE + tokens % PAGE
+        for line in tl.static_range(0, DIM, 64):
+            prefetch(keys + slots * DIM + line)
+            prefetch(values + slots * DIM + line)
 
 
 @triton.jit
@@ -92,8 +119,7 @@ def _scan(
     query: tl.tensor,
     bias: tl.tensor,
     last_seen: tl.tensor,
-    start: tl.tensor,
-    stop: tl.tensor,
+    bounds: tl.tuple,
     table: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
@@ -101,7 +127,8 @@ def _scan(
     PAGE: tl.constexpr,
     SPAN: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Take the table's positions from `start` to `stop` into a running softmax, in base 2."""
+    """Take the table's positions within `bounds` into a running softmax, in base 2."""
+    start, stop = bounds
     peak, total, result = state
     i = tl.arange(0, query.shape[1])[None, :]
     for first in range(start, stop, SPAN):
@@ -157,9 +184,9 @@ def _attend(
     tile, kv_head = tl.program_id(0) // GROUP, tl.program_id(1).to(tl.int64)
     part, parts = tl.program_id(2), tl.num_programs(2)
     lane, i = tl.arange(0, HEIGHT), tl.arange(0, WIDTH)[None, :]
-    wait_for_inputs(OVERLAP)
     top, count = tl.load(tiles + 2 * tile), tl.load(tiles + 2 * tile + 1)
     if tl.program_id(0) % GROUP * HEIGHT >= count * GROUP:
+        wait_for_inputs(OVERLAP)
         return
     index = tl.program_id(0) % GROUP * HEIGHT + lane
     step, head, used = (
@@ -180,6 +207,12 @@ def _attend(
         spans = tl.where(top < opened_rows, tl.cdiv(end - first, SPAN), 0)
     all_spans = spans + tl.cdiv(length, SPAN)
     low, high = all_spans * part // parts, all_spans * (part + 1) // parts
+    own = tl.maximum(low - spans, 0) * SPAN, tl.minimum((high - spans) * SPAN, length)
+    read = first + low * SPAN, tl.minimum(first + tl.minimum(high, spans) * SPAN, end)
+    if OVERLAP and partial is not None:
+        _fetch(read, table, keys, values, DIM, PAGE)
+        _fetch(own, own_table, keys, values, DIM, PAGE)
+    wait_for_inputs(OVERLAP)
     zeros = tl.zeros([HEIGHT], tl.float32)
     state = zeros - 1e30, zeros, tl.zeros([HEIGHT, WIDTH], tl.float32)
     if openness is not None:  # noqa: SIM102 (it is decided at compile time)
@@ -189,28 +222,14 @@ def _attend(
                 qkv.dtype.element_ty
             )
             bias = tl.load(openness + row * openness_stride + head).to(tl.float32) * LOG2_E
-            start, stop = first + low * SPAN, tl.minimum(first + high * SPAN, end)
-            state = _scan(
-                state,
-                query,
-                bias,
-                positions * 0 + end,
-                start,
-                stop,
-                table,
-                keys,
-                values,
-                DIM,
-                PAGE,
-                SPAN,
-            )
+            seen = positions * 0 + end
+            state = _scan(state, query, bias, seen, read, table, keys, values, DIM, PAGE, SPAN)
     angles = rope + positions[:, None] * DIM
     query = (_rotated(source, angles, used[:, None], DIM, WIDTH) * (scale * LOG2_E)).to(
         qkv.dtype.element_ty
     )
-    start, stop = tl.maximum(low - spans, 0) * SPAN, tl.minimum((high - spans) * SPAN, length)
     peak, total, result = _scan(
-        state, query, zeros, positions, start, stop, own_table, keys, values, DIM, PAGE, SPAN
+        state, query, zeros, positions, own, own_table, keys, values, DIM, PAGE, SPAN
     )
 
     last = True
