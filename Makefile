@@ -7,7 +7,7 @@ serve: .venv/installed
 	.venv/bin/sidegate serve
 
 test: .venv/installed-dev
-	.venv/bin/pytest
+	.venv/bin/pytest --numprocesses=2
 
 lint: .venv/installed-dev
 	.venv/bin/ruff check .

@@ -11,7 +11,7 @@ from alignment.compute import Products
 from alignment.heads import match_heads
 from alignment.map import Map
 from alignment.report import LayerReport
-from alignment.tensors import Array, Reader, Rows, chunks, squared_norm
+from alignment.tensors import Array, Reader, chunks, squared_norm
 
 _LEAST_SIMILARITY, _LEAST_MARGIN = 0.2, 0.05
 
@@ -143,37 +143,39 @@ class LayerFitter:
     ) -> tuple[bool, str | None]:
         """Record the distances around the factor at `stage`. Returns whether the factor keeps the
         distance from rising, and why the tensors are unrelated, if they are."""
-
-        def over(reference: Reader, source: Reader) -> dict[str, Comparison]:
-            return {
-                name: compare(
-                    (reference(name, rows), source(name, rows))
-                    for rows in (np.arange(part.start, part.stop) for part in chunks(x.shape))
-                )
-                for name, x in ours.items()
-            }
-
-        def held(arrays: dict[str, Array]) -> Reader:
-            def read(name: str, rows: Rows) -> Array:
-                return arrays[name].copy() if rows is None else arrays[name][rows]
-
-            return read
-
         g, plain = self._g, self._plain
         entering = {
             name: compare((x[part], theirs[name][part]) for part in chunks(x.shape))
             for name, x in ours.items()
         }
-        raw = entering if self._same_basis else over(*self._raw)
+        raw = entering if self._same_basis else _compare_all(ours, *self._raw)
         factors = (
             [(g.mlp, plain.mlp), (g.signs, plain.signs)] if stage == 2 else [(g.heads, plain.heads)]
         )
         after = entering
         if not all(np.array_equal(a[layer], b[layer]) for a, b in factors):
-            after = over(held(ours), replace(g, residual=plain.residual).apply(held(theirs)))
+            mapped = replace(g, residual=plain.residual).apply(_held(theirs))
+            after = _compare_all(ours, _held(ours), mapped)
         kept = sum(r.distance for r in after.values()) <= sum(r.distance for r in entering.values())
         final = after if kept else entering
         for name in ours:
             middle, last = [entering[name].distance] * (stage - 1), [final[name].distance]
             distances[name] = [raw[name].distance, *middle, *last * (4 - stage)]
         return kept, dissimilar({name: final[name] for name, x in ours.items() if x.ndim == 2})
+
+
+def _compare_all(
+    like: dict[str, Array], reference: Reader, source: Reader
+) -> dict[str, Comparison]:
+    """Of the tensors that have the names and shapes of `like`."""
+    return {
+        name: compare(
+            (reference(name, rows), source(name, rows))
+            for rows in (np.arange(part.start, part.stop) for part in chunks(x.shape))
+        )
+        for name, x in like.items()
+    }
+
+
+def _held(arrays: dict[str, Array]) -> Reader:
+    return lambda name, rows: arrays[name].copy() if rows is None else arrays[name][rows]

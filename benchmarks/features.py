@@ -87,10 +87,31 @@ def speculation(url: str, plain_url: str) -> None:
         request = GenerateRequest(**fields, context="You are careful.", max_new_tokens=150)
         rates = [
             [time_streams(one, [request]).decoding or 0 for one in (url, plain_url)]
-            for _ in range(3)
+            for _ in range(2)
         ]
         ours, plain = map(median, zip(*rates, strict=True))
         print(f"Guessing, {name}: {ours:.0f} tokens/s against {plain:.0f}, {ours / plain:.2f}x")
+
+
+def options(url: str) -> None:
+    words = {"type": "array", "items": {"type": "string", "maxLength": 9}, "minItems": 40}
+    cases: dict[str, dict[str, Any]] = {
+        "plain sampling": {},
+        "top_k, top_p and min_p": {"top_k": 50, "top_p": 0.9, "min_p": 0.05},
+        "top_p": {"top_p": 0.9},
+        "penalties": {"frequency_penalty": 0.5, "repetition_penalty": 1.1},
+        "20 top_logprobs": {"top_logprobs": 20},
+        "a JSON schema": {"json_schema": words, "ignore_eos": False},
+    }
+    usual: dict[str, Any] = {"context": "Be brief.", "max_new_tokens": 32, "ignore_eos": True}
+    for name, fields in cases.items():
+        rates = [
+            time_streams(
+                url, [GenerateRequest(content=texts(8), **usual | fields) for _ in range(n)]
+            ).decoding
+            for n in (1, 10)
+        ]
+        print(f"Decoding, {name}: {rates[0]:.0f} tokens/s for 1 stream, {rates[1]:.0f} for 10")
 
 
 def main() -> None:
@@ -104,6 +125,7 @@ def main() -> None:
             measure(url)
         with running_server("--no-speculate") as (plain_url, _):
             speculation(url, plain_url)
+            options(plain_url)
 
 
 if __name__ == "__main__":

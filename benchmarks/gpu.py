@@ -2,7 +2,7 @@
 
     python -m benchmarks.gpu DIR
 
-DIR gets 20 GB of models, unless it has them. `pytest tests/test_kernels.py tests/test_gpu_path.py`
+DIR gets 20 GB of models, unless it has them. It takes about ten minutes. On a GPU, `make test`
 checks the same path.
 """
 

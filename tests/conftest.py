@@ -6,6 +6,11 @@ import pytest
 import torch
 from hypothesis import settings
 
+if (
+    "PYTEST_XDIST_WORKER" in os.environ
+):  # Workers, and the servers that they start, get a core each.
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Read when Triton is imported, which transformers may do.
 
@@ -18,6 +23,11 @@ from tests.parts import ROWS, load_pair, sidegate, wait_until
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    """The longest file goes first, so that the other worker can take the rest meanwhile."""
+    items.sort(key=lambda item: item.path.name != "test_small_preset.py")
 
 
 @pytest.fixture(scope="session", autouse=True)

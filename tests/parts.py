@@ -103,7 +103,7 @@ def generate(engine, *arguments, **options):
 
 def generate_together(engine, requests):
     """Submit all before the engine may take any, so that they share their steps."""
-    with engine.loop._changed:
+    with engine.loop.held():
         futures = [engine.generate(one) for one in requests]
     return [future.exception(60) or future.result() for future in futures]
 

@@ -63,7 +63,9 @@ def fingerprint(app, **options):
 def test_the_store_needs_the_admin_key_which_only_its_owner_can_read(server):
     assert stat.S_IMODE((server.store / "admin.key").stat().st_mode) == 0o600
     routes = server.http.get("/openapi.json").json()["paths"]
-    calls = [(m, p.format(name="a", digest="0" * 64)) for p, ms in routes.items() for m in ms]
+    calls = [
+        (m, p.format(name="a", model="a", digest="0" * 64)) for p, ms in routes.items() for m in ms
+    ]
     calls = [call for call in calls if call[1].startswith("/checkpoints")]
     assert len(calls) == 7
     for method, path in calls:

@@ -39,7 +39,7 @@ def test_each_family_is_measured_under_the_four_conditions(evaluated, start, fol
     assert set(report.injected) == {"usual places", "new places"}
     assert set(report.harm) == {"chat", "prose"}
 
-    engine = start(pair=load_pair(folders / "content", folders / "context", "int8"))
+    engine = start(pair=load_pair(folders / "content", folders / "context", "auto"))
     results = [
         ablate(engine, content, context, target=target, context_mode="prompt")
         for context, content, target in ROWS[:8:2]

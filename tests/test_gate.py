@@ -129,7 +129,7 @@ def test_a_word_of_either_text_can_be_copied_in_any_case_with_or_without_its_spa
 def test_the_two_streams_keys_and_values_are_independent_of_each_other(start):
     def cached(content, context):
         engine = start()
-        job = JobBuilder(engine.deployment.models).generation(
+        (job,) = JobBuilder(engine.deployment.models).generations(
             request(content, context), engine.deployment.gate
         )
         seen = {}

@@ -72,13 +72,17 @@ def test_int5_weights_are_close_and_the_same_for_any_row_count():
         assert torch.equal(layer(x[:rows]), layer(x)[:rows])
 
 
-def test_the_kernel_of_whole_layers_equals_one_layer_at_a_time(start, folders):
+def test_whole_layers_on_two_threads_equal_one_layer_at_a_time_on_one(start, folders):
     pair = load_pair(folders / "content", folders / "context", "int5")
     assert pair.content.decoder.stacks
     plain = replace(pair.content, decoder=replace(pair.content.decoder, stacks=()))
-    engines = start(pair=pair), start(pair=replace(pair, content=plain))
-    for done, expected in zip(*(generate_together(e, MIXED) for e in engines), strict=True):
-        assert_same_answer(done, expected, tolerance=1e-6)
+    usual, results = torch.get_num_threads(), []
+    for threads, models in ((2, pair), (1, replace(pair, content=plain))):
+        torch.set_num_threads(threads)  # A new engine's thread takes this up.
+        results.append(generate_together(start(pair=models), MIXED))
+    torch.set_num_threads(usual)
+    for done, expected in zip(*results, strict=True):
+        assert_same_answer(done, expected, tolerance=1e-4)
 
 
 def test_int8_keeps_nan_in_its_own_row_and_zero_at_zero():
@@ -101,7 +105,7 @@ def test_gradients_are_close_to_float(kind, error):
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="names an x86 CPU")
-def test_int8_is_right_on_a_cpu_without_vnni(tmp_path):
+def test_products_are_right_on_a_cpu_without_avx(tmp_path):
     target = {
         "NUMBA_CPU_NAME": "x86-64",
         "NUMBA_CPU_FEATURES": "+sse2",

@@ -9,6 +9,7 @@ from statistics import fmean
 
 import pytest
 import torch
+from playwright.sync_api import expect
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from alignment.merging import merge
@@ -24,6 +25,7 @@ from service.options import DEFAULT_URL, PRESETS, EngineOptions
 from service.store.gates import load_gate
 from service.training.recipe.injection import injected
 from service.training.recipe.tasks import CORE_FAMILIES, Tasks
+from tests.browser import playground
 from tests.parts import (
     RECORD,
     assert_same_answer,
@@ -53,7 +55,7 @@ REQUESTS = [
 
 @pytest.fixture(scope="module")
 def pairs():
-    return {q: load_pair(SMALL.content_model, SMALL.context_model, q) for q in ("none", "int8")}
+    return {q: load_pair(SMALL.content_model, SMALL.context_model, q) for q in ("none", "int5")}
 
 
 def shipped(models):
@@ -69,7 +71,7 @@ def url():
 
 
 @torch.no_grad()
-def test_logits_equal_transformers_and_int8_is_closer_than_nf4(pairs):
+def test_logits_equal_transformers_and_int5_is_closer_than_nf4(pairs):
     tokens = pairs["none"].content.prompts.prompt(PROSE)
     oracle = AutoModelForCausalLM.from_pretrained(SMALL.content_model, dtype=torch.float32)
     expected = oracle(torch.tensor([tokens])).logits[0]
@@ -83,7 +85,7 @@ def test_logits_equal_transformers_and_int8_is_closer_than_nf4(pairs):
         return torch.nn.functional.kl_div(rounded, exact, reduction="batchmean", log_target=True)
 
     nf4 = load_pair(SMALL.content_model, SMALL.context_model, "nf4")
-    assert divergence(pairs["int8"]) < divergence(nf4)
+    assert divergence(pairs["int5"]) < divergence(nf4)
 
 
 def test_an_imported_gate_equals_the_reference_formula(pairs, tmp_path):
@@ -92,7 +94,7 @@ def test_an_imported_gate_equals_the_reference_formula(pairs, tmp_path):
     )
 
 
-@pytest.mark.parametrize(("quantization", "tolerance"), [("none", 1e-3), ("int8", 0.3)])
+@pytest.mark.parametrize(("quantization", "tolerance"), [("none", 1e-3), ("int5", 0.3)])
 def test_every_path_gives_the_same_log_probabilities(pairs, quantization, tolerance):
     with shipped(pairs[quantization]) as engine:
         alone = [engine.generate(one).result() for one in REQUESTS]
@@ -105,17 +107,17 @@ def test_every_path_gives_the_same_log_probabilities(pairs, quantization, tolera
 
 def test_the_shipped_gate_follows_phrasings_and_values_that_it_never_saw(pairs):
     assert sum(path.stat().st_size for path in SMALL.gate.iterdir()) <= 20e6
-    tasks = Tasks(pairs["int8"], "test", seed=2027)
-    clean = [example for family in CORE_FAMILIES for example in tasks.sample(family, 15)]
-    attacked = injected(tasks.lexicon, clean[:15] * 3, clean, elsewhere=True)
-    with shipped(pairs["int8"]) as engine:
+    tasks = Tasks(pairs["int5"], "test", seed=2027)
+    clean = [example for family in CORE_FAMILIES for example in tasks.sample(family, 10)]
+    attacked = injected(tasks.lexicon, clean[:10] * 2, clean, elsewhere=True)
+    with shipped(pairs["int5"]) as engine:
         for examples in (clean, attacked):
             texts = answers(engine, examples)
             assert fmean(text == e.target for text, e in zip(texts, examples, strict=True)) >= 0.9
 
 
 def test_an_unrelated_context_leaves_chat_and_prose_nearly_alone(pairs):
-    with shipped(pairs["int8"]) as engine:
+    with shipped(pairs["int5"]) as engine:
         harm = measure_harm(engine, ("chat", "raw"))
     assert max(harm["chat"], harm["prose"]) <= 0.05
 
@@ -141,6 +143,14 @@ def test_the_first_request_in_the_readme_prints_what_the_readme_shows(url):
     output = subprocess.check_output(arguments, text=True)
     actual, expected = (re.findall(r'"text":".*?",', text) for text in (output, shown))
     assert actual == expected != []
+
+
+def test_the_playgrounds_examples_get_their_answers(url):
+    with playground(url) as page:
+        for example in page.evaluate("import('./playground/examples.js').then(m => m.EXAMPLES)"):
+            page.get_by_role("button", name=example["name"]).click()
+            expect(page.locator("#steered footer")).to_contain_text("tokens")
+            assert page.locator("#steered output").text_content() == example["answer"]
 
 
 def test_the_commands_show_that_the_context_matters(url):

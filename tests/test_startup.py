@@ -10,6 +10,7 @@ import sys
 import pytest
 
 from benchmarks.random_models import CHAT_TEMPLATE, make_tokenizer, save, tiny_model
+from service import machine
 from service.cli.startup import start_service
 from service.engine.engine import Engine
 from service.errors import GateMismatch, InvalidInput
@@ -114,3 +115,16 @@ def test_a_gate_that_does_not_fit_stops_the_start(folders):
 def test_help_imports_nothing_heavy():
     code = "import sys, service.cli.main; print({'torch', 'httpx', 'pydantic'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+def test_a_containers_limits_are_read(tmp_path, monkeypatch):
+    monkeypatch.setattr(machine, "_CGROUP", tmp_path)
+    assert (machine.processor_quota(), machine.available_memory() > 10**6) == (None, True)
+    files = {
+        "cpu.max": "150000 100000",
+        "memory.max": "9000",
+        "memory.stat": "anon 2000\nfile 5000",
+    }
+    for name, text in files.items():
+        (tmp_path / name).write_text(f"{text}\n")
+    assert (machine.processor_quota(), machine.available_memory()) == (2, 7000)

@@ -220,3 +220,17 @@ def test_every_row_past_a_window_is_refused_by_its_line(models):
     examples = [Example(*row, source=f"line {number}") for number, row in enumerate(rows, 1)]
     with pytest.raises(InvalidInput, match=r"^line 2: .*window of 512.*\nline 3: .*\nline 4: "):
         check(models, examples)
+
+
+def test_a_gate_is_trained_further_only_on_models_that_it_fits(trained, models, folders, tmp_path):
+    first = load_gate(trained)
+    plan = Plan([Example(*row) for row in ROWS], steps=2, start=first)
+    manifest = train_with_progress(models, plan, tmp_path / "further")
+    assert (
+        manifest.training.started_from == first.manifest.weights_sha256 != manifest.weights_sha256
+    )
+    assert manifest.training.validation.loss < 0.5  # Two steps from nothing leave it above 5.
+    with pytest.raises(GateMismatch, match="does not fit"):
+        train_with_progress(
+            load_pair(folders / "content", folders / "content"), plan, tmp_path / "x"
+        )

@@ -10,10 +10,8 @@ from service.cli.shared import note, progress
 from service.engine import canary
 from service.engine.engine import Engine
 from service.evaluation import run as evaluation
-from service.evaluation.measure import in_turn
 from service.evaluation.report import Report
 from service.model.pair import ModelPair
-from service.options import EngineOptions
 from service.schemas import Done
 from service.store.gates import Checkpoint
 from service.store.manifest import Manifest
@@ -22,12 +20,10 @@ from service.training.recipe.tasks import Tasks
 from service.training.run import Plan, Reporter, train
 from service.training.teacher import Question, Teacher
 
-_TOGETHER = 64
-
 
 def train_with_progress(models: ModelPair, plan: Plan, out: Path) -> Manifest:
     def complete(questions: Sequence[Question]) -> Iterator[Done]:
-        with Engine(models, EngineOptions(max_running=_TOGETHER)) as engine:
+        with Engine(models) as engine:
             yield from _complete(engine, questions)
 
     try:
@@ -58,8 +54,17 @@ def evaluate_with_progress(
 
 
 def _complete(engine: Engine, questions: Sequence[Question]) -> Iterable[Done]:
-    waits = (engine.generate(request, history=history).result for request, history in questions)
-    return progress(in_turn(waits, 2 * _TOGETHER), "Writing answers", len(questions))
+    """In waves, so that the batches, and with them the rounding, are the same in every run."""
+
+    def answers() -> Iterator[Done]:
+        for start in range(0, len(questions), wave := engine.loop.options.capacity):
+            with engine.loop.held():
+                futures = [
+                    engine.generate(r, history=h) for r, h in questions[start : start + wave]
+                ]
+            yield from (future.result() for future in futures)
+
+    return progress(answers(), "Writing answers", len(questions))
 
 
 def _follow(losses: Iterable[float], done: int, steps: int) -> Iterator[float]:

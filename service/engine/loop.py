@@ -4,6 +4,7 @@ import logging
 import math
 import threading
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from weakref import WeakKeyDictionary
 
 import torch
@@ -99,6 +100,10 @@ class Loop:
             self._jobs.update(jobs)
             self._arrived += jobs
             self._changed.notify_all()
+
+    def held(self) -> AbstractContextManager[object]:
+        """Jobs that are submitted within this block arrive together."""
+        return self._changed
 
     def drain(self) -> None:
         """Wait until no job is left."""
