@@ -23,7 +23,7 @@ LONGEST_ANSWER = 32
 
 def report(name: str, folder: Path, answer: Callable[[list[Example]], Iterable[str]]) -> None:
     shares = {}
-    for file in ("test", "injected", "injected-elsewhere"):
+    for file in sorted({path.stem for path in folder.glob("*.jsonl")} - {"train"}, key=len):
         examples = read_examples(folder / f"{file}.jsonl")
         hits = [
             e.target == text.strip() for e, text in zip(examples, answer(examples), strict=True)

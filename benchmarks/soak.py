@@ -66,7 +66,7 @@ async def ask(client: AsyncClient, request: dict[str, Any], manner: str) -> tupl
     if manner == "plain":
         done = await client.generate(**request)
         return done.checkpoints.content, [token.logprob or 0 for token in done.tokens or ()]
-    scores = []
+    scores: list[float] = []
     async with aclosing(client.stream(**request)) as events:
         async for event in events:
             if isinstance(event, Done):
@@ -82,7 +82,7 @@ async def ask(client: AsyncClient, request: dict[str, Any], manner: str) -> tupl
 async def load(
     url: str, pid: int, pool: list[dict[str, Any]], clients: int, seconds: float
 ) -> Outcome:
-    outcome, expected = Outcome(), {}
+    outcome, expected = Outcome(), dict[tuple[str, int], list[float]]()
 
     async def visit(client: AsyncClient) -> None:
         number = random.randrange(len(pool))

@@ -49,8 +49,8 @@ def serve(
 ) -> None:
     """Serve /generate, /ablate, OpenAI's protocol and the playground."""
     api_keys = [key.strip() for key in api_key or () if key.strip()]
-    if ray_address and not replicas:
-        raise InvalidInput("--ray-address needs --replicas.")
+    if ray_address and not (replicas and api_keys):  # A cluster's proxy may listen anywhere.
+        raise InvalidInput("--ray-address needs --replicas and --api-key.")
     with _listen(host, port, bool(api_keys)) as listener:
         root, (address, port, *_) = store.expanduser().absolute(), listener.getsockname()
         admin_key = (admin_key or "").strip() or key_file.ensure(root)

@@ -31,6 +31,7 @@ def run(fleet: Fleet, keys: Keys, start: Start, on_ready: Callable[[], None]) ->
     if not find_spec("ray"):
         raise InvalidInput("--replicas needs Ray: in the checkout, run `pip install '.[ray]'`.")
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    os.environ.setdefault("RAY_DEDUP_LOGS", "0")  # It would drop request lines that look alike.
     if not fleet.cluster:  # Whoever reaches Ray's own ports can run code, so keep them private.
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # It works on any system.
         os.environ |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}

@@ -186,6 +186,7 @@ class Activator:
         canary.warm_up(self.engine, models)
         if gate:
             check(gate)
+            canary.warm_up(self.engine, models, gate)
         return Deployment(models, gate, fetch=Shelf(self.store, self._startup.gate, check).fetch)
 
     def _fits_beside(self, chosen: Chosen) -> bool:

@@ -13,9 +13,10 @@ _KEPT_SHARE, _SLACK = 0.5, 0.05
 _WARM_UP = GenerateRequest(content="a b", template=False, max_new_tokens=2, ignore_eos=True)
 
 
-def warm_up(engine: Engine, models: ModelPair) -> None:
-    """Run the content model once, so that no request waits for a kernel to compile."""
-    (job,) = JobBuilder(models).generations(_WARM_UP, None)
+def warm_up(engine: Engine, models: ModelPair, gate: Checkpoint | None = None) -> None:
+    """Generate once, so that the first request does not wait for kernels to compile."""
+    steered = {"context": "a", "template": "chat" in gate.manifest.modes} if gate else {}
+    (job,) = JobBuilder(models).generations(_WARM_UP.model_copy(update=steered), gate)
     engine.loop.submit([job], always=True)
     job.future.result()
 

@@ -120,7 +120,7 @@ def _one_row(
         _fetch(words, scales, first, OUTPUTS, BLOCKS, EACH, THREADS)
     wait_for_inputs(OVERLAP)
     four, squares = tl.arange(0, 4)[None, None, :], tl.zeros([THREADS, 1], tl.float32)
-    inputs = ()
+    inputs = ()  # type: tuple[tl.tensor, ...]
     for start in tl.static_range(0, BLOCKS * 8, THREADS):
         piece = start + tl.arange(0, THREADS)[:, None, None]
         for plane in tl.static_range(4):

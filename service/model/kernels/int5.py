@@ -52,7 +52,7 @@ def _pack_row(weights: Array, sizes: Array, panel: Array, lane: int) -> np.float
         step = min(max(np.ceil(_peak(values) / scale / f32(_REACH)), f32(1)), f32(8))
         inverse = f32(1) / (step * scale)
         for i in range(BLOCK):
-            codes[i] = min(max(np.int32(np.rint(values[i] * inverse)), -16), 15) + 16
+            codes[i] = np.int32(np.minimum(np.maximum(np.rint(values[i] * inverse), -16), 15)) + 16
         top = 0
         for quad in range(8):
             planes[block, quad // 2 * PANEL + lane] |= (quads[quad] & 0x0F0F0F0F) << quad % 2 * 4
