@@ -4,6 +4,7 @@ import json
 import re
 import shlex
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 
@@ -21,6 +22,8 @@ from service.client import Client
 from service.engine.engine import Engine
 from service.errors import SidegateError
 from service.evaluation.harm import measure_harm
+from service.model.content import load_content_model
+from service.model.placement import Placement
 from service.options import DEFAULT_URL, PRESETS, EngineOptions
 from service.store.gates import load_gate
 from service.training.recipe.injection import injected
@@ -71,7 +74,7 @@ def url():
 
 
 @torch.no_grad()
-def test_logits_equal_transformers_and_int5_is_closer_than_nf4(pairs):
+def test_logits_equal_transformers_and_both_default_formats_are_closer_than_nf4(pairs):
     tokens = pairs["none"].content.prompts.prompt(PROSE)
     oracle = AutoModelForCausalLM.from_pretrained(SMALL.content_model, dtype=torch.float32)
     expected = oracle(torch.tensor([tokens])).logits[0]
@@ -84,8 +87,11 @@ def test_logits_equal_transformers_and_int5_is_closer_than_nf4(pairs):
             rounded, exact = logits_of(engine, tokens).log_softmax(1), expected.log_softmax(1)
         return torch.nn.functional.kl_div(rounded, exact, reduction="batchmean", log_target=True)
 
-    nf4 = load_pair(SMALL.content_model, SMALL.context_model, "nf4")
-    assert divergence(pairs["int5"]) < divergence(nf4)
+    def rounded(quantization):
+        content = load_content_model(SMALL.content_model, Placement.choose("cpu", quantization))
+        return replace(pairs["int5"], content=content)
+
+    assert max(divergence(pairs["int5"]), divergence(rounded("int4"))) < divergence(rounded("nf4"))
 
 
 def test_an_imported_gate_equals_the_reference_formula(pairs, tmp_path):

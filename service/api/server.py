@@ -3,6 +3,7 @@
 import asyncio
 import os
 import socket
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -17,6 +18,7 @@ from service.api.state import State
 from service.engine.activator import Activator
 
 _READER_SECONDS = 10  # For clients to read what has been generated, once all work is done.
+_SWITCH_SECONDS = 1e-4  # The event loop waits this long for the GIL after each system call.
 _KEEP_ALIVE_SECONDS = 75  # Longer than clients' own, so that none reuses a closing connection.
 
 
@@ -62,6 +64,7 @@ def serve(
     state, failures = State(), list[Exception]()
     server = _Server(state, keys, drain_seconds)
     logs.start()
+    sys.setswitchinterval(_SWITCH_SECONDS)
 
     def load() -> None:
         try:

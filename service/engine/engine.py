@@ -31,6 +31,7 @@ class Engine:
     def __init__(self, models: ModelPair, options: EngineOptions | None = None):
         self.loop = Loop(models, options or EngineOptions())
         self._turns = threading.Condition()
+        self._building = threading.Lock()  # Many threads at once would starve others of the GIL.
         self._arriving = 0
         self.paused = False
         self.deploy(Deployment(models))
@@ -63,7 +64,8 @@ class Engine:
         with self._arrival() as deployment:
             gate = deployment.find_gate(request.gate)
             builder = JobBuilder(deployment.models, caller)
-            jobs = builder.generations(request, gate, on_token, history, self.loop.kv_tokens)
+            with self._building:
+                jobs = builder.generations(request, gate, on_token, history, self.loop.kv_tokens)
             self.loop.submit(jobs)
         parts = [job.future for job in jobs]
         if len(parts) == 1:
@@ -83,7 +85,9 @@ class Engine:
             builder, comparisons = JobBuilder(deployment.models, caller), []
             for index, item in enumerate(items):
                 try:
-                    comparisons.append(builder.comparison(item, deployment.find_gate(item.gate)))
+                    gate = deployment.find_gate(item.gate)
+                    with self._building:
+                        comparisons.append(builder.comparison(item, gate))
                 except SidegateError as error:
                     if len(items) > 1:
                         error.args = (f"items.{index}: {error}",)

@@ -8,6 +8,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from service.errors import InvalidInput
 from service.model import llama, pretrained
+from service.model.calibration import SAMPLE
 from service.model.decoder import Decoder
 from service.model.placement import Placement
 from service.model.prompts import Prompts
@@ -57,7 +58,8 @@ def load_content_model(location: str, placement: Placement, name: str = "") -> C
     for tensor, values in model.named_parameters():
         if not all(extreme.isfinite() for extreme in values.aminmax()):
             raise InvalidInput(f"{tensor} in {name} holds NaN or infinite values.")
-    decoder = llama.rearrange(model.model, model.lm_head.weight[: tokenizer.size], placement)
+    head, sample = model.lm_head.weight[: tokenizer.size], tokenizer.encode(SAMPLE, framed=True)
+    decoder = llama.rearrange(model.model, head, placement, sample)
     stops = (model.generation_config.eos_token_id, config.eos_token_id)
     prompts = Prompts(source, tokenizer, decoder.window, stops)
     return ContentModel(name, placement, decoder, tokenizer, prompts, Speller(tokenizer))

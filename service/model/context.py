@@ -8,6 +8,7 @@ from transformers import AutoConfig, AutoTokenizer
 
 from service.errors import InvalidInput, TooLong
 from service.model import llama, pretrained
+from service.model.calibration import SAMPLE
 from service.model.placement import Placement
 from service.model.readers import DecoderReader, TransformersReader
 from service.model.tokenizer import Tokenizer
@@ -19,9 +20,11 @@ class ContextModel:
         config = pretrained.load(AutoConfig, name)
         source = pretrained.load(AutoTokenizer, name)
         self.tokenizer = Tokenizer(name, source)
-        other = llama.obstacle(config)
+        other, sample = llama.obstacle(config), self.tokenizer.encode(SAMPLE, framed=True)
         self._reader = (
-            TransformersReader(name, config, placement) if other else DecoderReader(name, placement)
+            TransformersReader(name, config, placement)
+            if other
+            else DecoderReader(name, placement, sample)
         )
         self.nbytes: int = self._reader.nbytes
         self.width: int = config.get_text_config().hidden_size

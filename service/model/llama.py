@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from service.model.calibration import input_levels
 from service.model.decoder import Decoder, Layer
 from service.model.kernels.layers_cpu import Stack
 from service.model.placement import Placement
-from service.model.projection import FORMATS, Int8Projection, Norm, Projection
+from service.model.projection import FORMATS, Int4Projection, Int8Projection, Norm, Projection
 
 ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3")
 LOADING = {"dtype": "auto", "attn_implementation": "eager"}
@@ -32,9 +33,11 @@ def obstacle(config: Any) -> str | None:
     return None
 
 
-def rearrange(body: Any, head: Tensor, placement: Placement) -> Decoder:
-    """`body` is transformers' model without its head, whose weight may have no rows."""
+def rearrange(body: Any, head: Tensor, placement: Placement, sample: Sequence[int]) -> Decoder:
+    """`body` is transformers' model without its head, whose weight may have no rows. `sample` is
+    the tokens of `calibration.SAMPLE`."""
     config, layer_format = body.config, FORMATS[placement.quantization]
+    levels = input_levels(body, sample, placement) if layer_format is Int4Projection else {}
 
     def norm(module: Any) -> Norm:
         return Norm(placement.put(module.weight), config.rms_norm_eps)
@@ -43,6 +46,8 @@ def rearrange(body: Any, head: Tensor, placement: Placement) -> Decoder:
         weight = placement.put(torch.cat([linear.weight for linear in linears]))
         biases = [linear.bias for linear in linears if linear.bias is not None]
         bias = placement.put(torch.cat(biases)) if biases else None
+        if levels:
+            return Int4Projection(weight, bias, norm, swiglu, levels[linears[0]])
         return layer_format(weight, bias, norm, swiglu)
 
     def layer(source: Any) -> Layer:

@@ -96,8 +96,19 @@ class Int4Projection(Projection):
     """4.5 bits a weight, with Triton kernels; see `kernels.int4`. A CPU expands them for each
     product, which shows their quality and is far too slow to serve."""
 
+    def __init__(
+        self,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        norm: Norm | None = None,
+        swiglu: bool = False,
+        levels: Tensor | float = 1,
+    ):
+        """Inputs with high `levels` have their weights rounded more finely, as in AWQ."""
+        self._sizes = (input_sizes(weight) / levels).sqrt().to(weight.dtype)
+        super().__init__(weight, bias, norm, swiglu)
+
     def _keep(self, weight: Tensor) -> None:
-        self._sizes = input_sizes(weight)
         self._gain = self._sizes * self.norm.gain if self.norm else self._sizes
         self.weight, self._scales = int4.quantize(weight / self._sizes)
 

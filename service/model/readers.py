@@ -20,9 +20,9 @@ from service.model.placement import Placement
 class DecoderReader:
     """For the Llama family: packed rows, and the content model's own kernels."""
 
-    def __init__(self, name: str, placement: Placement):
+    def __init__(self, name: str, placement: Placement, sample: Sequence[int]):
         body = pretrained.load_weights(AutoModel, name, **llama.LOADING)
-        self._decoder = llama.rearrange(body, body.embed_tokens.weight[:0], placement)
+        self._decoder = llama.rearrange(body, body.embed_tokens.weight[:0], placement, sample)
         self.nbytes, self.window = self._decoder.nbytes, self._decoder.window
 
     def __call__(self, sequences: Sequence[list[int]]) -> Sequence[Tensor]:
