@@ -140,7 +140,7 @@ def test_the_two_streams_keys_and_values_are_independent_of_each_other(start):
                 ("context", job.instruction, len(job.instruction.tokens)),
             ):
                 slots = (torch.tensor(text.pages)[:, None] * 16 + torch.arange(16)).flatten()
-                seen[name] = torch.stack(engine.loop._cache._layers)[:, :, :, slots[:length]]
+                seen[name] = engine.loop._cache.layers[:, :, :, slots[:length]]
 
         job._on_token = look
         engine.loop.submit([job])
