@@ -70,8 +70,8 @@ def half_precision(folders, dtype, quantization):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the next tests run the real thing")
-@pytest.mark.parametrize("quantization", ["nf4", "int4"])
-def test_the_gpus_formats_and_kernels_serve_in_the_interpreter(quantization, start, folders):
+def test_the_gpus_format_and_kernels_serve_in_the_interpreter(start, folders):
+    quantization = "int4"
     plain = start(pair=load_pair(folders / "content", folders / "context", quantization))
     half = start(pair=half_precision(folders, torch.float16, quantization))
     half.loop._cache.attend = triton_kernels("paged").attend

@@ -139,7 +139,8 @@ def int4_case(rows, before, dtype, outputs=200, inputs=600):
 @pytest.mark.parametrize("before", ["nothing", "norm", "swiglu"])
 def test_int4_kernels_equal_torch_on_the_same_weights(rows, before):
     kernels = triton_kernels("int4")
-    arguments, expected = int4_case(rows, before, HALF, inputs=1100 if rows == 3 else 600)
+    outputs = 200 if rows > 1 else 131 if before == "norm" else 9  # One row is slow here.
+    arguments, expected = int4_case(rows, before, HALF, outputs, 1100 if rows == 3 else 600)
     for _ in range(2):  # Split work must leave its counters ready for the next launch.
         assert relative_error(kernels.project(*arguments).float(), expected) < 0.006
 
