@@ -105,6 +105,6 @@ def url(arguments):
 
 @pytest.fixture
 def http(url):
-    with httpx.Client(base_url=url, timeout=60) as client:
+    with httpx.Client(base_url=url, timeout=300) as client:
         yield client
         wait_until(lambda: client.get("/info").json()["load"]["kv_pages_used"] == 0)

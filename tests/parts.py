@@ -23,6 +23,7 @@ from service.training.frozen import FrozenStates
 from service.training.trainer import Trainer
 
 GPU = "cuda" if torch.cuda.is_available() else "cpu"  # Else Triton's interpreter runs the kernels.
+PATIENCE = 300  # Seconds. The first use of a kernel compiles it.
 RECORD = "name: Ines, city: Porto, job: florist, hobby: rowing, drink: cocoa"
 WORDS = ("red", "green", "blue")
 ROWS = [(f"Say {word}.", f"item {index}", word) for word in WORDS for index in range(8)]
@@ -72,7 +73,7 @@ def steer_of(engine, checkpoint, context, content=RECORD):
 def scoring(engine, prompt, steer, answer):
     job = Scoring(engine.deployment.models.content, prompt, steer, answer)
     engine.loop.submit([job])
-    job.future.result(60)
+    job.future.result(PATIENCE)
     return job
 
 
@@ -98,18 +99,20 @@ def request(content=RECORD, context="Return the job.", **options):
 
 
 def generate(engine, *arguments, **options):
-    return engine.generate(request(*arguments, **options)).result(60)
+    return engine.generate(request(*arguments, **options)).result(PATIENCE)
 
 
 def generate_together(engine, requests):
     """Submit all before the engine may take any, so that they share their steps."""
     with engine.loop.held():
         futures = [engine.generate(one) for one in requests]
-    return [future.exception(60) or future.result() for future in futures]
+    return [future.exception(PATIENCE) or future.result() for future in futures]
 
 
 def ablate(engine, content=RECORD, context="Return the job.", **options):
-    return engine.ablate([AblateRequest(content=content, context=context, **options)]).result(60)[0]
+    return engine.ablate([AblateRequest(content=content, context=context, **options)]).result(
+        PATIENCE
+    )[0]
 
 
 def assert_same_answer(a, b, tolerance=1e-4):
@@ -119,7 +122,7 @@ def assert_same_answer(a, b, tolerance=1e-4):
     )
 
 
-def wait_until(condition, seconds=30):
+def wait_until(condition, seconds=PATIENCE):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "the condition never held"
