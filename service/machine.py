@@ -3,6 +3,7 @@
 import ipaddress
 import math
 from pathlib import Path
+from urllib.parse import urlsplit
 
 _CGROUP = Path("/sys/fs/cgroup")  # Version 2. A container sees its own group at the root.
 
@@ -10,6 +11,13 @@ _CGROUP = Path("/sys/fs/cgroup")  # Version 2. A container sees its own group at
 def is_loopback(host: str) -> bool:
     try:
         return host == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
+
+
+def is_local_url(url: str) -> bool:
+    try:
+        return is_loopback(urlsplit(url).hostname or "")
     except ValueError:
         return False
 

@@ -192,6 +192,10 @@ class Done(Answer):
         default=None, exclude_if=_absent, description="Every answer, if `n` is above 1."
     )
 
+    @property
+    def answers(self) -> list[Answer]:
+        return self.choices or [self]
+
 
 class AblatedToken(BaseModel):
     text: str

@@ -1,7 +1,6 @@
 """Refuses a request before its body is read, if it can, and bounds the body."""
 
 import asyncio
-from urllib.parse import urlsplit
 
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -10,7 +9,7 @@ from service.api.failures import error_response
 from service.api.keys import ADMIN, Keys
 from service.api.state import State, Visit
 from service.errors import SidegateError
-from service.machine import is_loopback
+from service.machine import is_local_url
 from service.schemas import MAX_BODY_BYTES, MAX_FILE_BYTES
 
 PROBES = ("/health", "/ready")
@@ -69,11 +68,7 @@ def _require_local(headers: dict[bytes, bytes]) -> None:
     """A web page can send requests to loopback, and read the answers if it rebinds its own name."""
     host = headers.get(b"host", b"localhost").decode("latin-1").lower()
     origin = headers.get(b"origin", b"").decode("latin-1").lower()
-    try:
-        local = is_loopback(urlsplit(f"//{host}").hostname or "")
-    except ValueError:
-        local = False
-    if not local or origin not in ("", f"http://{host}", f"https://{host}"):
+    if not is_local_url(f"//{host}") or origin not in ("", f"http://{host}", f"https://{host}"):
         raise SidegateError(
             "A server with no API key answers only as localhost, and only to its own pages. "
             "Start it with --api-key to serve other names.",

@@ -60,7 +60,7 @@ class Metrics:
         self._whole.labels(visit.caller).observe(time.perf_counter() - visit.started)
         for name, (field, _) in _TOKENS.items():
             self._tokens[name].labels(visit.caller).inc(getattr(done.usage, field))
-        for answer in done.choices or [done]:
+        for answer in done.answers:
             self._finished.labels(visit.caller, answer.finish_reason).inc()
 
     def page(self, caller: str) -> bytes:

@@ -2,7 +2,6 @@
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
-from urllib.parse import urlsplit
 
 import typer
 
@@ -10,7 +9,7 @@ from service import admin_key as key_file
 from service.cli import shared
 from service.cli.shared import option
 from service.errors import InvalidInput
-from service.machine import is_loopback
+from service.machine import is_local_url
 from service.options import DEFAULT_STORE, DEFAULT_URL
 
 if TYPE_CHECKING:
@@ -69,17 +68,10 @@ def _connect(url: str, key: str | None, store: Path) -> "AdminClient":
     from service.admin_client import AdminClient
 
     # The local store's key is never sent to another machine.
-    key = key or (key_file.read(store.expanduser()) if _is_local(url) else None)
+    key = key or (key_file.read(store.expanduser()) if is_local_url(url) else None)
     if not key:
         raise InvalidInput(
             "This needs the server's admin key: set --admin-key or SIDEGATE_ADMIN_KEY or, on the "
             "server's own machine, give its --store."
         )
     return AdminClient(url, key)
-
-
-def _is_local(url: str) -> bool:
-    try:
-        return is_loopback(urlsplit(url).hostname or "")
-    except ValueError:
-        return False

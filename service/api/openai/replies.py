@@ -128,7 +128,7 @@ def _spelling(token: Token) -> str:
 
 
 def _answers(results: Sequence[Done]) -> list[Answer]:
-    return [answer for done in results for answer in done.choices or [done]]
+    return [answer for done in results for answer in done.answers]
 
 
 def _usage(results: Sequence[Done]) -> Json:
