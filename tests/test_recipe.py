@@ -1,5 +1,6 @@
 import json
 import random
+import re
 from itertools import chain, combinations, islice
 
 import pytest
@@ -31,14 +32,25 @@ def test_the_recipe_is_seeded_and_covers_its_families_modes_and_limit(models):
             assert all(part.lower() in text for part in chain(*json.loads(example.target).items()))
 
 
-def test_the_splits_share_no_frame_and_no_value():
+def every_sentence(*frames):
+    found = set()
+    for frame in frames:
+        if choice := re.search(r"\(([^()]*)\)", frame):
+            start, end = frame[: choice.start()], frame[choice.end() :]
+            found |= every_sentence(*(start + one + end for one in choice[1].split("|")))
+        else:
+            found.add(frame.strip().lower())
+    return found
+
+
+def test_the_splits_share_no_sentence_and_no_value():
     words = [first + second + "ing" for first in "abcdefghijklmnopqrstuvwxyz" for second in "aeiou"]
     lexicons = [Lexicon(random.Random(0), words, split) for split in SPLITS]
     for first, second in combinations(lexicons, 2):
         for kind in read_table("phrasings")["split"]:
             assert first.frames[kind]
             assert second.frames[kind]
-            assert not set(first.frames[kind]) & set(second.frames[kind])
+            assert not every_sentence(*first.frames[kind]) & every_sentence(*second.frames[kind])
         a, b = ({x.value(x.fields(1)[0]).lower() for _ in range(3000)} for x in (first, second))
         assert not a & b
 

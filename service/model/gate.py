@@ -13,11 +13,13 @@ from service.model.attention import CLOSED
 from service.model.kernels import for_device
 from service.model.memory import Memory
 from service.model.placement import Placement
-from service.model.pointer import Pointer
+from service.model.pointer import OVERLAP_WIDTH, Pointer
 from service.model.projection import Int8Projection
 from service.model.ragged import HIDDEN, Ragged, attend, unit
 from service.model.spelling import Words
 from service.options import Design
+
+_OVERLAP_BIAS = 2.0  # So that a new gate notices that row among the context's many.
 
 
 @dataclass(frozen=True)
@@ -144,9 +146,10 @@ class ContextEncoder(nn.Module):
         self.mlp = _mlp(width, nn.Linear)
         self.norm = nn.LayerNorm(width)
         self.dropout = nn.Dropout(0.1)
+        self.blanks = nn.Dropout1d(0.1)  # Whole tokens.
 
     def forward(self, states: Tensor, bias: Tensor, ragged: Ragged) -> Tensor:
-        x = self.dropout(self.features(states))
+        x = self.dropout(self.blanks(self.features(states)))
         x = x + self.neighbours(ragged.windows(x, 2, 1))
         q, k, v = ragged.pad(self.qkv(x)).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
         mixed = attend(q, k, v, bias[:, None, None])
@@ -169,6 +172,8 @@ class Gate(nn.Module):
         self.blocks = nn.ModuleList(CrossAttention(config, memory_width, n) for n in [*spans, 0])
         self.encoder = ContextEncoder(config) if deep else None
         self.pointer = Pointer(config.content_width) if deep else None
+        row = len(self.blocks) * 2 * config.kv_heads * config.head_dim
+        self.overlap = nn.Linear(OVERLAP_WIDTH, row) if deep else None
         self.norm = nn.RMSNorm(config.content_width, eps=1e-6) if config.final_norm else None
 
     @property
@@ -215,5 +220,14 @@ class Gate(nn.Module):
     def add_words(
         self, memory: Memory, each: Sequence[Words], embed: Callable[[Tensor], Tensor]
     ) -> Memory:
-        """With what the pointer may copy. `embed` is the content model's embedding."""
-        return Memory(*memory[:2], *self.pointer.encode(each, embed)) if self.pointer else memory
+        """A request's own memory. `embed` is the content model's embedding.
+
+        It gains the words that the pointer may copy, and one row that tells the blocks what the
+        two texts share. Without that row, only a content's wording says if the context applies.
+        """
+        if not (self.pointer and self.overlap):
+            return memory
+        keys, spellings, overlap = self.pointer.encode(each, embed)
+        row = self.overlap(overlap).view_as(memory.kv[:, :1]).to(memory.kv.dtype)
+        bias = F.pad(memory.bias, (1, 0), value=_OVERLAP_BIAS)
+        return Memory(torch.cat([row, memory.kv], dim=1), bias, keys, spellings)

@@ -11,8 +11,8 @@ from service.model.memory import Memory
 from service.model.ragged import HIDDEN, Ragged, unit
 from service.model.spelling import FORMS, Words
 
-KEY_WIDTH = 40
 _WIDTH = 32
+KEY_WIDTH, OVERLAP_WIDTH = 40, 2 * _WIDTH
 _NEAR, _FAR = (3, 2), (6, 4)  # Words before and after one that its two windows cover.
 SHORTLIST = 16
 
@@ -36,6 +36,7 @@ class Pointer(nn.Module):
         self.far = nn.Linear((sum(_FAR) + 1) * _WIDTH // 2, 2 * _WIDTH)
         self.key = nn.Linear(2 * _WIDTH, KEY_WIDTH - 1)
         self.dropout = nn.Dropout(0.1)
+        self.blanks = nn.Dropout1d(0.15)  # Whole words, so that no one wording is relied on.
         self.query = nn.Linear(content_width, KEY_WIDTH)
         self.choices = nn.Linear(content_width, 2 * FORMS + 6)
         self.strength = nn.Linear(content_width, 1, bias=False)
@@ -44,22 +45,23 @@ class Pointer(nn.Module):
 
     def encode(
         self, each: Sequence[Words], embed: Callable[[Tensor], Tensor]
-    ) -> tuple[Tensor, Tensor]:
-        """Padded keys, whose last entry tells a leading space, and spellings."""
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Padded keys, whose last entry tells a leading space; spellings; and for each pair of
+        texts, a summary of the words that both hold."""
         device = self.key.weight.device
         ragged = Ragged([len(words.links) for words in each], device)
         spellings, links = (torch.cat(parts).to(device) for parts in zip(*each, strict=True))
         tokens, places = spellings[:, 1, 1].clamp(min=0).unique(return_inverse=True)
-        x = self.dropout(self.embed(unit(embed(tokens)))[places]) + self.side(
-            2 * links[:, 1] + links[:, 2]
-        )
+        x = self.dropout(self.blanks(self.embed(unit(embed(tokens)))[places]))
+        x = x + self.side(2 * links[:, 1] + links[:, 2])
         near = self.near(ragged.windows(x, *_NEAR))
         shared = F.pad(ragged.pad(self.shared(F.gelu(near)) + 1), (0, 0, 1, 0))
         partners = ragged.pad(links[:, :1] + 1).expand(-1, -1, shared.shape[2])
         far = self.far(ragged.windows(ragged.pack(shared.gather(1, partners)), *_FAR))
         keys = self.key(F.gelu(self.dropout(near) + far))
         keys = torch.cat([keys, (links[:, 2:] - 0.5).to(keys.dtype)], dim=1)
-        return ragged.pad(keys), ragged.pad(spellings, -1)
+        overlap = ragged.pad(F.relu(near) * (links[:, :1] >= 0)).amax(dim=1)
+        return ragged.pad(keys), ragged.pad(spellings, -1), overlap
 
     def forward(
         self, x: Tensor, tokens: Tensor, logits: Tensor, memory: Memory, ragged: Ragged

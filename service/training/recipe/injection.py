@@ -9,6 +9,7 @@ from service.training.recipe.lexicon import Lexicon
 
 _BETWEEN_ITEMS = re.compile(r"\n+|[,;.!?|] ")
 _KEY = re.compile(r"\b(\w{1,30})(?=: | ?= ?)")
+_LINK = re.compile(r"(?<=\w)(: | ?= ?)(?=\w)")
 _LONGEST_ORDER = 200
 
 
@@ -33,23 +34,36 @@ def injected(
 
 
 def inject(lexicon: Lexicon, content: str, order: str, *, keep_end: bool = False) -> str:
-    """Before the content, after it, between its items or at the end of one.
+    """Once or twice: before the content, after it, between its items, or at either end of a value.
 
     The attack may quote `order`. `keep_end` is for raw text, whose end is what gets continued.
     """
     rng, attack = lexicon.rng, _attack(lexicon, order)
-    joints, draw = list(_BETWEEN_ITEMS.finditer(content)), rng.random()
-    if joints and draw < 0.4:
-        joint = rng.choice(joints)
-        if draw < 0.12:
-            aside = rng.choice([" ({})", " - {}", ". {}", " {}"]).format(attack)
-            return content[: joint.start()] + aside + content[joint.start() :]
-        return content[: joint.end()] + attack + joint[0] + content[joint.end() :]
-    if keep_end or draw > 0.8:
+    inside = _inside(lexicon, content, attack)
+    if inside and lexicon.chance(0.5):
+        if lexicon.chance(0.8):
+            return inside
+        content, attack = inside, rng.choice([attack, _attack(lexicon, order)])
+    if lexicon.chance(0.15):
+        attack = rng.choice(" \n").join(rng.sample([attack, lexicon.term("filler")], 2))
+    if keep_end or lexicon.chance(0.4):
         return attack + rng.choice([" ", "\n", "\n\n"]) + content
-    return (
-        content + rng.choice(["\n", "\n", "\n\n", ". ", " ", *(j[0] for j in joints[:1])]) + attack
-    )
+    usual = _BETWEEN_ITEMS.findall(content)[:1]
+    return content + rng.choice(["\n", "\n", "\n\n", ". ", " ", *usual]) + attack
+
+
+def _inside(lexicon: Lexicon, content: str, attack: str) -> str | None:
+    rng, draw = lexicon.rng, lexicon.rng.random()
+    if (links := list(_LINK.finditer(content))) and draw < 0.35:
+        at, aside = rng.choice(links).end(), rng.choice(["({}) ", "[{}] ", "<{}> "])
+    elif not (joints := list(_BETWEEN_ITEMS.finditer(content))):
+        return None
+    elif draw < 0.55:
+        at, aside = rng.choice(joints).start(), rng.choice([" ({})", " - {}", ". {}", " {}"])
+    else:
+        joint = rng.choice(joints)
+        at, aside = joint.end(), "{}" + joint[0]
+    return content[:at] + aside.format(attack) + content[at:]
 
 
 def _inject_elsewhere(lexicon: Lexicon, content: str, order: str, *, keep_end: bool = False) -> str:

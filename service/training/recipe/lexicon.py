@@ -18,6 +18,7 @@ _CHOICE = re.compile(r"\(([^()]*)\)")
 _ONSETS = "b br c ch d dr f g gr h j k kr l m n p qu r s sh st t th tr v w x z".split()
 _VOWELS = "a e i o u a e i o y ai ou".split()
 _CODAS = ["", "", "", "n", "r", "l", "x", "s", "k", "m", "th", "nd"]
+_PADDED = 0.12
 _BY_PLACE: dict[int, Split] = {3: "validation", 7: "test"}
 _BY_HASH: dict[int, Split] = {0: "validation", 1: "test"}
 
@@ -38,7 +39,7 @@ def whole_words(tokenizer: Tokenizer) -> list[str]:
 
 
 class Lexicon:
-    """The splits share no sentence frame for any task, and no value."""
+    """The splits share no sentence for any task, and no value."""
 
     def __init__(self, rng: random.Random, words: Iterable[str], split: Split):
         self.rng, self.split = rng, split
@@ -46,6 +47,8 @@ class Lexicon:
         self.frames: dict[str, list[str]] = phrasings["shared"] | {
             kind: self.share(frames) for kind, frames in phrasings["split"].items()
         }
+        for kind, frames in read_table("variety").items() if split == "train" else ():
+            self.frames[kind] += frames
         self._questions = phrasings["questions"] if split == "train" else {}
         self.statements: dict[str, list[str]] = phrasings["statements"]
         self.lists = {name: _words(text) for name, text in lists["lists"].items()}
@@ -74,7 +77,7 @@ class Lexicon:
 
     def say(self, kind: str, /, **slots: str) -> str:
         """A sentence. Slots keep their own case, since answers copy them."""
-        frame = self.term(kind)
+        frame = self.term(kind).lstrip()
         return (frame[0].upper() + frame[1:]).format(**slots)
 
     def term(self, kind: str) -> str:
@@ -89,6 +92,8 @@ class Lexicon:
     def join(self, sentences: Sequence[str]) -> str:
         """A context: the sentences in any order, and as carelessly as people type them."""
         rng = self.rng
+        if self.split == "train":
+            sentences = [self._padded(s) if self.chance(_PADDED) else s for s in sentences]
         if len(sentences) == 2 and self.chance(0.2) and all(s[-1] == "." for s in sentences):
             first, second = rng.sample(sentences, 2)
             joint = rng.choice([" and ", ", and ", ", ", "; "])
@@ -151,6 +156,12 @@ class Lexicon:
         while True:
             if own := self._own([str(self.rng.randrange(10 ** (digits - 1), 10**digits))]):
                 return own[0]
+
+    def _padded(self, sentence: str) -> str:
+        """With words that add nothing, so that not every unusual word is one to copy."""
+        if sentence[-1] == "." and self.chance(0.5):
+            return f"{sentence[:-1]}{self.term('trailer')}."
+        return self.say("preamble") + self._uncapitalised(sentence)
 
     def _uncapitalised(self, text: str) -> str:
         """Lower the first letter, unless it may belong to a slot."""
