@@ -2,34 +2,30 @@
 
     python -m benchmarks.merge_speed PATH_OF_MERGEKIT_YAML
 
-Install mergekit in an environment of its own. Peak memory comes from GNU time.
+Install mergekit in an environment of its own.
 """
 
 import json
 import shutil
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
 from statistics import median
 
+from benchmarks.commands import measure
 from benchmarks.forks import noisy_fork, save_fork, smollm2
 
 ROUNDS = 5
 
 
-def measure(command: list[str], out: Path) -> tuple[float, float]:
-    """Seconds and peak megabytes."""
-    done = subprocess.run(
-        ["time", "-f", "%e %M", *command], capture_output=True, text=True, check=True
-    )
-    shutil.rmtree(out)
-    seconds, kilobytes = done.stderr.split()[-2:]
-    return float(seconds), int(kilobytes) * 1024 / 1e6
-
-
 def main(mergekit: str, root: Path) -> None:
     out, recipe = root / "out", root / "recipe.yaml"
+
+    def once(command: list[str]) -> tuple[float, float]:
+        cost = measure(command)
+        shutil.rmtree(out)
+        return cost
+
     for size in ("135M", "360M"):
         base, instruct = smollm2(size)
         fork = save_fork(noisy_fork(base, 0.1), base, root / size)
@@ -47,9 +43,7 @@ def main(mergekit: str, root: Path) -> None:
             "sidegate": [sys.executable, "-m", "service", *ours],
             "mergekit": [mergekit, str(recipe), str(out)],
         }
-        rounds = [
-            [measure(command, out) for command in commands.values()] for _ in range(ROUNDS + 1)
-        ]
+        rounds = [[once(command) for command in commands.values()] for _ in range(ROUNDS + 1)]
         (seconds, peak), (peer_seconds, peer_peak) = (
             map(median, zip(*runs, strict=True)) for runs in zip(*rounds[1:], strict=True)
         )

@@ -25,14 +25,20 @@ def main(folder: Path) -> None:
     seen, unseen = Tasks(models, "train", seed=1), Tasks(models, "test", seed=1)
     seen.lexicon.frames = {kind: own[:_FRAMES] for kind, own in seen.lexicon.frames.items()}
     folder.mkdir(parents=True, exist_ok=True)
-    _write(folder / "train.jsonl", (e for f in CORE_FAMILIES for e in seen.sample(f, _TRAINED)))
-    _write(folder / "test.jsonl", (e for f in CORE_FAMILIES for e in unseen.sample(f, _TESTED)))
+    write_examples(
+        folder / "train.jsonl", (e for f in CORE_FAMILIES for e in seen.sample(f, _TRAINED))
+    )
+    write_examples(
+        folder / "test.jsonl", (e for f in CORE_FAMILIES for e in unseen.sample(f, _TESTED))
+    )
     fields = unseen.sample("field", _ATTACKED)
     for name, elsewhere in (("injected", False), ("injected-elsewhere", True)):
-        _write(folder / f"{name}.jsonl", injected(unseen.lexicon, fields, fields, elsewhere))
+        write_examples(
+            folder / f"{name}.jsonl", injected(unseen.lexicon, fields, fields, elsewhere)
+        )
 
 
-def _write(path: Path, examples: Iterable[Example]) -> None:
+def write_examples(path: Path, examples: Iterable[Example]) -> None:
     names = "context", "content", "target", "family"
     path.write_text("".join(json.dumps({n: getattr(e, n) for n in names}) + "\n" for e in examples))
 

@@ -41,7 +41,7 @@ class Outcome:
     counts: Counter[str] = field(default_factory=Counter)
     faults: list[str] = field(default_factory=list)
     memory: list[int] = field(default_factory=list)
-    """Resident bytes, each second."""
+    """Resident bytes each second, without mapped files, which the system reclaims at will."""
     longest_wait: float = 0
     pages_left: int = 0
 
@@ -118,7 +118,8 @@ async def load(
 
     async def watch() -> None:
         while time.monotonic() < end:
-            outcome.memory.append(psutil.Process(pid).memory_info().rss)
+            held = psutil.Process(pid).memory_info()
+            outcome.memory.append(held.rss - held.shared)
             await asyncio.sleep(1)
 
     async with AsyncClient(url) as client:

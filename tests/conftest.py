@@ -16,6 +16,7 @@ if not torch.cuda.is_available():
 
 from benchmarks.random_models import make_tokenizer, save, save_random_gate, tiny_model
 from service.bench.process import running_server
+from service.engine.deployment import Deployment
 from service.engine.engine import Engine
 from service.store.gates import load_gate
 from tests import scripted
@@ -63,9 +64,11 @@ def start(folders, models):
     engines = []
 
     def start(options=None, pair=models):
+        gates = {design: load_gate(folders / design) for design in ("single", "deep")}
+        for checkpoint in gates.values():
+            checkpoint.gate.place(pair.content.placement)
         engines.append(Engine(pair, options))
-        for design in ("single", "deep"):
-            engines[-1].activate(load_gate(folders / design))
+        engines[-1].deploy(Deployment(pair, gates["deep"], gates.get))
         return engines[-1]
 
     yield start

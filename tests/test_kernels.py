@@ -2,16 +2,18 @@
 
 import os
 import platform
+import shutil
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
 
 from service.model.attention import Instruction, Layout, attend_densely, rotate
-from service.model.kernels import int4, paged_cpu
+from service.model.kernels import int4, int8, paged_cpu
 from service.model.projection import (
     Int4Projection,
     Int5Projection,
@@ -125,7 +127,7 @@ def int4_case(rows, before, dtype, outputs=200, inputs=600):
         )
         gain = (torch.rand(inputs) + 0.5).to(dtype)
         x = (torch.randn(rows, inputs * (1 + (before == "swiglu"))) * 3 + 1).to(dtype)
-    codes, scales = int4.quantize(weight)
+    codes, scales = int4.quantize(weight, gain)
     rounded, eps = (
         int4.dequantize(codes, scales, inputs).float() * gain,
         1e-5 if before == "norm" else None,
@@ -233,3 +235,16 @@ def test_the_attention_kernels_gradients_equal_torchs(models):
         out = Branches(typed, branches, range(1), steering)(0, qkv.to(dtype))
         gradients.append(torch.autograd.grad(out, (qkv, openness), upstream.to(dtype)))
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=0)
+
+
+def test_an_edit_to_one_kernel_file_retires_the_cached_code_of_its_callers(tmp_path):
+    shutil.copytree(
+        Path(int8.__file__).parents[2],
+        tmp_path / "service",
+        ignore=lambda *_: ["gates", "__pycache__"],
+    )
+    with (tmp_path / "service/model/kernels/tiles.py").open("a") as file:
+        file.write("# Edited.\n")
+    script = "from service.model.kernels import int8; print(int8.project.stats.cache_path)"
+    edited = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True)
+    assert Path(edited).parent.name != Path(int8.project.stats.cache_path).parent.name

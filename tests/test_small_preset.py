@@ -5,7 +5,6 @@ import re
 import shlex
 import subprocess
 from dataclasses import replace
-from itertools import takewhile
 from pathlib import Path
 from statistics import fmean
 
@@ -38,7 +37,9 @@ from tests.parts import (
     load_pair,
     logits_of,
     request,
+    scoring,
     sidegate,
+    steer_of,
 )
 from tests.test_engine import three_paths
 from tests.test_gate import assert_import_equals_the_formula, cross_gate_state
@@ -103,13 +104,14 @@ def test_an_imported_gate_equals_the_reference_formula(pairs, tmp_path):
 @pytest.mark.parametrize(("quantization", "tolerance"), [("none", 1e-3), ("int5", 0.3)])
 def test_every_path_gives_the_same_log_probabilities(pairs, quantization, tolerance):
     with shipped(pairs[quantization]) as engine:
-        alone = [engine.generate(one).result() for one in REQUESTS]
+        together = generate_together(engine, REQUESTS)
         assert generate(engine, context="Return the job.").usage.cached_content_tokens > 0
-        for done, expected in zip(generate_together(engine, REQUESTS), alone, strict=True):
-            both = zip(done.tokens, expected.tokens, strict=True)
-            same = list(takewhile(lambda pair: pair[0].id == pair[1].id, both))
-            assert max(abs(a.logprob - b.logprob) for a, b in same) < tolerance
-            assert len(same) == len(done.tokens) or quantization != "none"  # Near ties may flip.
+        for one, done in zip(REQUESTS, together, strict=True):  # Every token, scored again alone.
+            checkpoint, mode = engine.deployment.gate, "chat" if one.template else "raw"
+            steer = steer_of(engine, checkpoint, one.context, one.content)
+            prompt = engine.deployment.models.content.prompts.prompt(one.content, mode)
+            alone = scoring(engine, prompt, steer, [t.id for t in done.tokens]).future.result()
+            assert [t.logprob for t in done.tokens] == pytest.approx(alone, abs=tolerance)
         paths = three_paths(engine, "small", "Return the job. Answer in JSON.", max_new_tokens=7)
     assert (paths - paths[0]).abs().max() < tolerance
 

@@ -76,23 +76,19 @@ def test_a_gate_that_cannot_beat_its_decoy_fails_and_is_set_aside(model_argument
 
 
 def test_a_killed_run_resumes_to_the_weights_of_an_unbroken_one(trained, model_arguments, tmp_path):
-    arguments = [
-        "train",
-        trained.with_name("data.csv"),
-        "--out",
-        tmp_path / "gate",
-        *model_arguments,
-    ]
-    command = [sys.executable, "-m", "service", *map(str, arguments), "--steps=80"]
+    """`trained` is no yardstick: kernels round differently in the process that compiles them."""
+    arguments = ["train", trained.with_name("data.csv"), "--steps=24", *model_arguments, "--out"]
+    command = [sys.executable, "-m", "service", *map(str, arguments), str(tmp_path / "gate")]
     with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
-        wait_until((tmp_path / "gate.partial" / "state.pt").exists, 120)
+        wait_until((tmp_path / "gate.partial" / "state.pt").exists)
         process.send_signal(signal.SIGKILL)
     assert not (tmp_path / "gate").exists()
-    done = sidegate(*arguments, "--steps=80")
+    done = sidegate(*arguments, tmp_path / "gate")
     assert "Resuming from step" in done.stderr
     assert "Writing answers" not in done.stderr
+    sidegate(*arguments, tmp_path / "unbroken")
     resumed, unbroken = (
-        load_gate(folder).gate.state_dict() for folder in (tmp_path / "gate", trained)
+        load_gate(tmp_path / name).gate.state_dict() for name in ("gate", "unbroken")
     )
     torch.testing.assert_close(resumed, unbroken, atol=0, rtol=0)
 

@@ -3,13 +3,13 @@
 import asyncio
 import os
 import socket
-import sys
 import threading
 import time
 from collections.abc import Callable
 from types import FrameType
 
 import uvicorn
+import uvloop
 
 from service import logs
 from service.api.app import create_app
@@ -18,7 +18,6 @@ from service.api.state import State
 from service.engine.activator import Activator
 
 _READER_SECONDS = 10  # For clients to read what has been generated, once all work is done.
-_SWITCH_SECONDS = 1e-4  # The event loop waits this long for the GIL after each system call.
 _KEEP_ALIVE_SECONDS = 75  # Longer than clients' own, so that none reuses a closing connection.
 
 
@@ -64,7 +63,6 @@ def serve(
     state, failures = State(), list[Exception]()
     server = _Server(state, keys, drain_seconds)
     logs.start()
-    sys.setswitchinterval(_SWITCH_SECONDS)
 
     def load() -> None:
         try:
@@ -75,6 +73,6 @@ def serve(
             server.should_exit = True
 
     threading.Thread(target=load, name="sidegate-load", daemon=True).start()
-    asyncio.run(server.serve([listener]))
+    uvloop.run(server.serve([listener]))  # asyncio's own loop gives up the GIL at each socket call.
     if failures:
         raise failures[0]

@@ -4,12 +4,13 @@ import csv
 import json
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TextIO
 
 from filelock import FileLock, Timeout
 
+from service import notebook
 from service.batch.tasks import Route, Task
 from service.errors import InvalidInput, SidegateError
 from service.rows import Fields
@@ -42,7 +43,7 @@ class Results:
         with held:
             try:
                 self._resume()
-                with self._journal.open("a", encoding="ascii", buffering=1) as self._file:
+                with notebook.appending(self._journal) as self._append:
                     yield
                 self._write()
                 self._journal.unlink()
@@ -50,7 +51,7 @@ class Results:
                 lock.unlink(missing_ok=True)
 
     def record(self, task: Task, result: Fields) -> None:
-        self._file.write(f"\n{json.dumps([task.fingerprint, result])}\n")
+        self._append(task.fingerprint, result)
         self.done[task.fingerprint] = result
 
     def _resume(self) -> None:
@@ -65,11 +66,8 @@ class Results:
                 f"{self._path} exists, and holds something other than results of these requests. "
                 "Remove it, or choose another --output."
             )
-        for line in self._journal.read_bytes().split(b"\n") if self._journal.exists() else ():
-            with suppress(ValueError):  # An interruption may have cut a line short.
-                fingerprint, result = json.loads(line)
-                if fingerprint in wanted:
-                    self.done[fingerprint] = result
+        noted = notebook.read(self._journal)
+        self.done |= {fingerprint: noted[fingerprint] for fingerprint in noted.keys() & wanted}
 
     def _written(self) -> Iterator[Fields]:
         if not self._path.exists():

@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import sys
 from pathlib import Path
 
 from filelock import FileLock
@@ -17,6 +18,7 @@ from service.store.gates import load_gate
 from service.store.store import Store
 from service.training.run import Plan
 
+_SWITCH_SECONDS = 1e-4  # The event loop waits this long for the GIL each time that it wakes.
 _RESET = " To start without the store's active checkpoints, pass --reset-active."
 
 
@@ -32,6 +34,7 @@ def start_service(
     """A gate that was asked for must fit. The preset's is left out if other models were chosen."""
     gc.freeze()  # Otherwise each full collection walks all of torch's and transformers' modules.
     atexit.register(gc.unfreeze)  # Or Triton reports them as leaked.
+    sys.setswitchinterval(_SWITCH_SECONDS)
     preset, store = PRESETS[name], Store(root)
     chosen = options.content_model, options.context_model
     own_models = chosen == (preset.content_model, preset.context_model)

@@ -29,10 +29,9 @@ _MARK = "\N{SYMBOL FOR UNIT SEPARATOR}"  # Sets our message off in the traceback
 
 @serve.ingress()
 class Sidegate:
-    def __init__(self, keys: Keys, start: Start, threads: int | None):
+    def __init__(self, keys: Keys, start: Start, threads: int):
         logs.start()
-        if threads:
-            torch.set_num_threads(threads)
+        torch.set_num_threads(threads)
         try:
             self._state, self._keys = State(start(Replica)), keys
         except (SidegateError, OSError) as error:

@@ -1,7 +1,7 @@
 """What new requests are served with: the models, the default gate, and a way to other gates."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable
+from dataclasses import dataclass
 from importlib.metadata import version
 
 from service import schemas
@@ -15,19 +15,13 @@ from service.store.gates import Checkpoint
 class Deployment:
     models: ModelPair
     gate: Checkpoint | None = None
-    others: Mapping[str, Checkpoint] = field(default_factory=dict)
     fetch: Callable[[str], Checkpoint | None] = lambda _: None
     """Loads and checks any other gate by its name; None if there is none."""
 
-    def with_gate(self, checkpoint: Checkpoint) -> "Deployment":
-        """The old default stays within reach by its name."""
-        checkpoint.gate.place(self.models.content.placement)
-        return replace(self, gate=checkpoint, others=self._held())
-
     def find_gate(self, name: str | None) -> Checkpoint | None:
-        if name is None:
+        if name is None or (self.gate and name == self.gate.name):
             return self.gate
-        if found := self._held().get(name) or self.fetch(name):
+        if found := self.fetch(name):
             return found
         active = f"the active one is {self.gate.name}" if self.gate else "none is active"
         message = f"There is no gate named {name[:100]!r}; {active}."
@@ -50,12 +44,12 @@ class Deployment:
             content=content.name, gate=self.gate.name if self.gate else None
         )
         gates = {
-            name: schemas.GateInfo(
+            one.name: schemas.GateInfo(
                 design=one.manifest.gate.design,
                 max_context_tokens=one.manifest.max_context_tokens,
                 modes=list(one.manifest.modes),
             )
-            for name, one in self._held().items()
+            for one in filter(None, [self.gate])
         }
         release = version("sidegate")
         return lambda loop: schemas.Info(
@@ -76,6 +70,3 @@ class Deployment:
             },
             load=loop.load,
         )
-
-    def _held(self) -> dict[str, Checkpoint]:
-        return {**self.others, **({self.gate.name: self.gate} if self.gate else {})}

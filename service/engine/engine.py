@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Self
 
 from service.engine.ablation import Comparison
@@ -106,7 +107,8 @@ class Engine:
 
     def activate(self, checkpoint: Checkpoint) -> None:
         """Make a gate the default, trusting it to fit; `canary.check` tells whether it does."""
-        self.deploy(self.deployment.with_gate(checkpoint))
+        checkpoint.gate.place(self.deployment.models.content.placement)
+        self.deploy(replace(self.deployment, gate=checkpoint))
 
     def deploy(self, deployment: Deployment) -> None:
         """Serve new requests from `deployment`, whose content model must suit the loop."""

@@ -106,11 +106,12 @@ class Int4Projection(Projection):
     ):
         """Inputs with high `levels` have their weights rounded more finely, as in AWQ."""
         self._sizes = (input_sizes(weight) / levels).sqrt().to(weight.dtype)
+        self._importance = (self._sizes.float() * levels).square()
         super().__init__(weight, bias, norm, swiglu)
 
     def _keep(self, weight: Tensor) -> None:
         self._gain = self._sizes * self.norm.gain if self.norm else self._sizes
-        self.weight, self._scales = int4.quantize(weight / self._sizes)
+        self.weight, self._scales = int4.quantize(weight / self._sizes, self._importance)
 
     @property
     def nbytes(self) -> int:

@@ -1,12 +1,11 @@
 """Has the content model write answers, and remembers them for a run that resumes."""
 
 import hashlib
-import json
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from service import notebook
 from service.model.prompts import Prompts, Turn
 from service.schemas import Done, GenerateRequest
 from service.training.examples import Example
@@ -18,14 +17,9 @@ Complete = Callable[[Sequence[Question]], Iterable[Done]]
 
 
 class Teacher:
-    def __init__(self, prompts: Prompts, complete: Complete, notebook: Path):
-        self._prompts, self._complete, self._notebook = prompts, complete, notebook
-        self._known: dict[str, tuple[str, bool]] = {}
-        notebook.touch()
-        for line in notebook.read_bytes().split(b"\n"):
-            with suppress(ValueError):  # An interruption may have cut a line short.
-                key, text, finished = json.loads(line)
-                self._known[key] = text, finished
+    def __init__(self, prompts: Prompts, complete: Complete, notes: Path):
+        self._prompts, self._complete, self._notes = prompts, complete, notes
+        self._known: dict[str, tuple[str, bool]] = notebook.read(notes)
 
     def answer(
         self, examples: Sequence[Example], limits: Sequence[int], temperature: float = 0
@@ -46,11 +40,11 @@ class Teacher:
             keys.append(hashlib.sha256(repr(question).encode()).hexdigest())
             if keys[-1] not in self._known:
                 questions[keys[-1]] = question
-        with self._notebook.open("a", encoding="ascii", buffering=1) as file:
+        with notebook.appending(self._notes) as append:
             answers = self._complete(list(questions.values())) if questions else []
             for done, key in zip(answers, questions, strict=True):
                 self._known[key] = done.text, done.finish_reason == "stop"
-                file.write(f"\n{json.dumps([key, *self._known[key]])}\n")
+                append(key, self._known[key])
         return [
             replace(
                 example,

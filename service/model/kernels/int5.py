@@ -8,9 +8,9 @@ import numpy as np
 from numba import prange
 from torch import Tensor
 
-from service.model.kernels.jit import Array, f32, kernel, threads
+from service.model.kernels.jit import Array, f32, kernel, peak, threads
 from service.model.kernels.tiles import BLOCK, BLOCK_BYTES, GROUP
-from service.model.kernels.vectors import PANEL, float_from_bits, larger_magnitude
+from service.model.kernels.vectors import PANEL
 
 _REACH = 15.5
 
@@ -33,23 +33,15 @@ def _pack(weight: Array, sizes: Array, packed: Array, scales: Array) -> None:
 
 
 @kernel()
-def _peak(values: Array) -> np.float32:
-    bits = np.int32(0)
-    for i in range(values.size):
-        bits = larger_magnitude(bits, values[i])
-    return float_from_bits(bits)
-
-
-@kernel()
 def _pack_row(weights: Array, sizes: Array, panel: Array, lane: int) -> np.float32:
     row, codes = np.zeros(len(panel) * BLOCK, f32), np.empty(BLOCK, np.uint8)
     for i in range(weights.size):
         row[i] = weights[i] / sizes[i]
-    scale = max(_peak(row), f32(1e-30)) / f32(8 * _REACH)
+    scale = max(peak(row, row.size), f32(1e-30)) / f32(8 * _REACH)
     quads, planes = codes.view(np.uint32), panel.view(np.uint32)
     for block in range(len(panel)):
         values = row[block * BLOCK : (block + 1) * BLOCK]
-        step = min(max(np.ceil(_peak(values) / scale / f32(_REACH)), f32(1)), f32(8))
+        step = min(max(np.ceil(peak(values, BLOCK) / scale / f32(_REACH)), f32(1)), f32(8))
         inverse = f32(1) / (step * scale)
         for i in range(BLOCK):
             codes[i] = np.int32(np.minimum(np.maximum(np.rint(values[i] * inverse), -16), 15)) + 16

@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from numba import prange
 from torch import Tensor
 
-from service.model.kernels.jit import Array, exp, f32, kernel
+from service.model.kernels.jit import Array, exp, f32, kernel, peak
 from service.model.kernels.tiles import BLOCK, GROUP, NARROW, OFFSETS, SPREAD_BYTES, expand, tile
-from service.model.kernels.vectors import PANEL, TILE_ROWS, float_from_bits, larger_magnitude
+from service.model.kernels.vectors import PANEL, TILE_ROWS
 
 _ROW_BLOCK = 128  # Rows whose codes stay in the L2 cache while the weights stream past.
 
@@ -65,14 +65,11 @@ def _quantize_row(
 
     for group in range(scales.size):
         values, rounded = row[group * GROUP :], codes[group * GROUP :]
-        bits = np.int32(0)
-        for i in range(GROUP):
-            bits = larger_magnitude(bits, values[i])
-        peak = float_from_bits(bits)
-        inverse = f32(127) / peak if peak > f32(1e-30) else f32(0)
+        largest = peak(values, GROUP)
+        inverse = f32(127) / largest if largest > f32(1e-30) else f32(0)
         for i in range(GROUP):
             rounded[i] = np.int32(np.rint(values[i] * inverse))
-        scales[group], offsets[group, 0] = peak * factor / f32(127), 0
+        scales[group], offsets[group, 0] = largest * factor / f32(127), 0
         for block in range(GROUP // BLOCK):
             total, upper = np.int32(0), np.int32(0)
             for i in range(BLOCK):

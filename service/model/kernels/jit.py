@@ -1,14 +1,17 @@
-"""What the CPU kernels share: compiler options, the thread count and a vectorisable exp."""
+"""What the CPU kernels share: compiler options, the thread count and vectorisable maths."""
 
+import hashlib
 import threading
 from collections.abc import Callable
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 import numba
 import numpy as np
 import torch
 
-from service.model.kernels.vectors import float_from_bits
+from service.model.kernels.vectors import float_from_bits, larger_magnitude
 
 Array = np.ndarray[Any, Any]
 f32 = np.float32
@@ -19,13 +22,31 @@ _thread = threading.local()
 def kernel(*, parallel: bool = False) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Compile with numba. Sums may be reordered, but NaN and infinity keep their meaning."""
     implicit = ("comprehension", "reduction", "inplace_binop", "setitem", "numpy", "stencil")
-    return numba.njit(
+    njit = numba.njit(
         cache=True,
         nogil=True,
         error_model="numpy",
         fastmath={"reassoc", "contract", "nsz"},
         parallel=parallel and dict.fromkeys(implicit, False),  # Only `prange` loops get threads.
     )
+
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        # numba renews a function's cached code only when its own file changes, though that code
+        # holds the kernels that it calls. So each version of the sources gets its own folder.
+        given, sources = numba.config.CACHE_DIR, Path(__file__).parent
+        numba.config.CACHE_DIR = str(Path(given or sources / "__pycache__", _digest(sources)))
+        try:
+            return njit(function)
+        finally:
+            numba.config.CACHE_DIR = given
+
+    return decorate
+
+
+@cache
+def _digest(folder: Path) -> str:
+    files = sorted(set(folder.glob("*.py")) - set(folder.glob("*_cuda.py")))
+    return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()[:16]
 
 
 def threads() -> int:
@@ -48,3 +69,12 @@ def exp(x: np.float32) -> np.float32:
     series = f32(1 / 24) + r * (f32(1 / 120) + r * f32(1 / 720))
     series = f32(1) + r * (f32(1) + r * (f32(1 / 2) + r * (f32(1 / 6) + r * series)))
     return series * float_from_bits((np.int32(whole) + 127) << 23)
+
+
+@kernel()
+def peak(values: Array, count: int) -> np.float32:
+    """The largest magnitude among the first `count`."""
+    bits = np.int32(0)
+    for i in range(count):
+        bits = larger_magnitude(bits, values[i])
+    return float_from_bits(bits)
