@@ -18,7 +18,7 @@ class ChatSetup:
     """Ids are carried over by token string, since the fork may have renumbered its tokens."""
 
     def __init__(self, instruct: Checkpoint, theirs: Vocabulary, ours: Vocabulary):
-        self._instruct, self._theirs, self._ours = instruct, theirs, ours
+        self._theirs, self._ours = theirs, ours
         self._settings = _tokenizer_settings(theirs.owner)
         self._generation = instruct.read_json("generation_config.json")
         self._templates = _templates(theirs.owner, self._settings)

@@ -8,15 +8,10 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
+from service.admin_schemas import CheckpointList, CheckpointName, StoredCheckpoint, is_published
 from service.client import Connection
 from service.errors import InvalidInput, SidegateError
-from service.schemas import (
-    CheckpointList,
-    CheckpointName,
-    Checkpoints,
-    StoredCheckpoint,
-    is_published,
-)
+from service.schemas import Checkpoints
 
 _CHUNK_BYTES = 1 << 20
 

@@ -17,6 +17,7 @@ from fastapi.testclient import TestClient
 
 from alignment.errors import AlignmentError
 from benchmarks.soak import soak
+from service.admin_schemas import Activation
 from service.api.app import create_app
 from service.api.keys import Keys
 from service.api.state import State
@@ -25,7 +26,6 @@ from service.engine.replica import Replica
 from service.engine.shelf import load_stored_gate
 from service.errors import InvalidInput, OutOfMemory, SidegateError, Unavailable
 from service.options import EngineOptions, ModelOptions
-from service.schemas import Activation
 from service.store.gates import load_gate
 from service.store.store import Store
 from tests import killing

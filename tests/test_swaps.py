@@ -12,11 +12,11 @@ import pytest
 
 from benchmarks.forks import scramble, with_noise
 from benchmarks.random_models import save, tiny_model
+from service.admin_schemas import Activation
 from service.engine.activator import Activator, Startup
 from service.engine.kv_cache import bytes_per_token
 from service.errors import SidegateError
 from service.options import EngineOptions, ModelOptions
-from service.schemas import Activation
 from service.store.gates import load_gate
 from service.store.store import Store
 from tests.parts import assert_same_answer, generate, request, wait_until

@@ -6,17 +6,17 @@ from fastapi import APIRouter, Header, Request, Response
 from fastapi.concurrency import contextmanager_in_threadpool, run_in_threadpool
 from starlette.requests import ClientDisconnect
 
-from service.api.state import Ready
-from service.errors import InvalidInput
-from service.schemas import (
+from service.admin_schemas import (
     Activation,
     CheckpointList,
     CheckpointName,
-    Checkpoints,
     Sha256,
     StoredCheckpoint,
     Upload,
 )
+from service.api.state import Ready
+from service.errors import InvalidInput
+from service.schemas import Checkpoints
 
 router = APIRouter(prefix="/checkpoints", tags=["checkpoints"])
 _WRITE_BYTES = 4 << 20

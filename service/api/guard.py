@@ -5,12 +5,13 @@ import asyncio
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from service.admin_schemas import MAX_FILE_BYTES
 from service.api.failures import error_response
 from service.api.keys import ADMIN, Keys
 from service.api.state import State, Visit
 from service.errors import SidegateError
 from service.machine import is_local_url
-from service.schemas import MAX_BODY_BYTES, MAX_FILE_BYTES
+from service.schemas import MAX_BODY_BYTES
 
 PROBES = ("/health", "/ready")
 _OPEN_PATHS = (*PROBES, "/", "/docs", "/openapi.json")

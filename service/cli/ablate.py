@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any
 
-from service.cli import shared
+from service.cli import inputs, shared
 from service.cli.shared import option
 from service.options import DEFAULT_URL
 
@@ -37,10 +37,10 @@ def ablate(
     }
     if source or output:
         server = url, api_key, concurrency
-        shared.run_batch("ablate", content, (source, output), options, server, json)
+        inputs.run_batch("ablate", content, (source, output), options, server, json)
         return
     with Client(url, api_key) as client:
-        result = client.ablate(shared.read_content(content), **options)
+        result = client.ablate(inputs.read_content(content), **options)
     if json:
         print(result.model_dump_json(indent=2))
         return

@@ -4,7 +4,7 @@ import json as jsonlib
 from pathlib import Path
 from typing import Annotated, Any
 
-from service.cli import shared
+from service.cli import inputs, shared
 from service.cli.shared import option
 from service.errors import InvalidInput
 from service.options import DEFAULT_URL
@@ -60,10 +60,10 @@ def generate(
     options = {name: value for name, value in given.items() if value is not None}
     if source or output:
         server = url, api_key, concurrency
-        shared.run_batch("generate", content, (source, output), options, server, json)
+        inputs.run_batch("generate", content, (source, output), options, server, json)
         return
     with Client(url, api_key) as client:
-        for event in client.stream(shared.read_content(content), **options):
+        for event in client.stream(inputs.read_content(content), **options):
             if isinstance(event, Token):
                 print("" if json else event.text, end="", flush=True)
                 continue

@@ -28,7 +28,7 @@ def publish(
     json: shared.Json = False,
 ) -> None:
     """Upload a checkpoint to a running server. Repeating it is safe."""
-    from service.schemas import Published
+    from service.admin_schemas import Published
 
     if with_gate and not activate:
         raise InvalidInput("--with-gate needs --activate.")

@@ -5,6 +5,7 @@ import traceback
 from dataclasses import dataclass
 from functools import partial
 
+from service.admin_schemas import STARTUP, Activation, CheckpointList, StoredCheckpoint
 from service.engine import canary
 from service.engine.deployment import Deployment
 from service.engine.engine import Engine
@@ -17,7 +18,7 @@ from service.model.content import ContentModel, load_content_model, read_config
 from service.model.pair import ModelPair
 from service.model.placement import Placement
 from service.options import EngineOptions, ModelOptions
-from service.schemas import STARTUP, Activation, CheckpointList, Checkpoints, StoredCheckpoint
+from service.schemas import Checkpoints
 from service.store.gates import Checkpoint
 from service.store.store import Choice, Chosen, Selection, Store
 

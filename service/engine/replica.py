@@ -15,10 +15,11 @@ from functools import partial
 
 from filelock import FileLock, Timeout
 
+from service.admin_schemas import Activation
 from service.engine.activator import Activator, Startup
 from service.errors import SidegateError
 from service.options import EngineOptions
-from service.schemas import Activation, Checkpoints
+from service.schemas import Checkpoints
 from service.store.store import Choice, Selection, Store
 
 _log = logging.getLogger(__name__)

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 from cachetools import LRUCache
 
+from service.admin_schemas import StoredCheckpoint
 from service.engine.host import in_own_thread
 from service.errors import GateMismatch
-from service.schemas import StoredCheckpoint
 from service.store.gates import Checkpoint, load_gate
 from service.store.store import Store
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import safetensors.torch
+import torch
 from pydantic import ValidationError
 from safetensors import SafetensorError
 from torch import Tensor
@@ -80,8 +81,10 @@ def load_gate(folder: Path) -> Checkpoint:
             raise ValueError(
                 f"{WEIGHTS} is damaged, or is not the file that its manifest describes"
             )
-        gate = Gate(manifest.gate)
-        gate.load_state_dict(safetensors.torch.load(data))
+        with torch.device("meta"):  # The manifest's sizes take no memory until the weights match.
+            gate = Gate(manifest.gate)
+        weights = safetensors.torch.load(data)
+        gate.load_state_dict({name: t.float() for name, t in weights.items()}, assign=True)
         for name, tensor in gate.state_dict().items():
             if not tensor.isfinite().all():
                 raise ValueError(f"{name} holds values that are not finite")

@@ -18,8 +18,8 @@ from typing import Literal
 from filelock import FileLock
 from pydantic import BaseModel
 
+from service.admin_schemas import STARTUP, StoredCheckpoint, is_published
 from service.errors import InvalidInput, SidegateError
-from service.schemas import STARTUP, StoredCheckpoint, is_published
 from service.store.blobs import Blobs
 from service.store.inspection import inspect
 
