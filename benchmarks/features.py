@@ -78,7 +78,8 @@ def speculation(url: str, plain_url: str) -> None:
     code = textwrap.dedent(inspect.getsource(textwrap.indent))
     cases: dict[str, dict[str, Any]] = {
         "editing a function": {
-            "content": f"Rename `prefix` to `margin`, and return the whole function:\n\n{code}",
+            "content": f"{code}\n# With `prefix` renamed to `margin`:\n\ndef indent(text, margin",
+            "template": False,  # In a chat, so small a model may describe the edit instead.
             "temperature": 0,
         },
         "a story": {"content": "Tell me a long story about a ferry.", "seed": 1},

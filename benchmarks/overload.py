@@ -1,6 +1,6 @@
-"""Ten times the requests that the `small` preset's server has room for, within 3 seconds.
+"""Ten times the requests that the `small` server has room for, each on a new connection.
 
-python -m benchmarks.overload
+python -m benchmarks.overload [--seconds 3]
 """
 
 import asyncio
@@ -11,13 +11,14 @@ from urllib.parse import urlsplit
 
 import httpx
 import typer
+import uvloop
 
 from service.bench.load import WORKLOADS, Texts
 from service.bench.process import running_server
 from service.options import PRESETS, EngineOptions
 
 
-async def flood(url: str, bodies: list[bytes]) -> list[tuple[bytes, float]]:
+async def flood(url: str, bodies: list[bytes], seconds: float) -> list[tuple[bytes, float]]:
     """Each response's head, and the seconds from sending to it. An HTTP library's own pool would
     take longer than the server."""
     address, writers = urlsplit(url), []
@@ -34,7 +35,9 @@ async def flood(url: str, bodies: list[bytes]) -> list[tuple[bytes, float]]:
         await asyncio.sleep(delay)
         return await send(body)
 
-    return await asyncio.gather(*(after(3 * n / len(bodies), b) for n, b in enumerate(bodies)))
+    return await asyncio.gather(
+        *(after(seconds * n / len(bodies), b) for n, b in enumerate(bodies))
+    )
 
 
 def probe(url: str, seconds: float) -> list[float]:
@@ -53,14 +56,15 @@ def describe(seconds: list[float]) -> str:
     )
 
 
-def main() -> None:
+def main(seconds: float = 3) -> None:
     texts = Texts(PRESETS["small"].content_model)
     requests = texts.requests(WORKLOADS["small"], texts(16), 10 * EngineOptions().capacity)
     with ProcessPoolExecutor(1) as pool:
         pool.submit(int).result()
         with running_server() as (url, _):
-            health = pool.submit(probe, url, 4)
-            answers = asyncio.run(flood(url, [one.model_dump_json().encode() for one in requests]))
+            health = pool.submit(probe, url, seconds + 1)
+            bodies = [one.model_dump_json().encode() for one in requests]
+            answers = uvloop.run(flood(url, bodies, seconds))
             print("/health:", describe(health.result()))
     refused = [at for head, at in answers if b" 429 " in head and b"retry-after" in head]
     accepted = sum(b" 200 " in head for head, _ in answers)

@@ -30,6 +30,7 @@ class _Server(uvicorn.Server):
             log_config=None,
             access_log=False,
             ws="none",
+            proxy_headers=False,
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
             timeout_graceful_shutdown=_READER_SECONDS,
         )

@@ -67,4 +67,5 @@ def start_service(
         note(f"Serving without a gate, so requests with a context get 409. {error}")
         activator.start(with_gate=False)
     release_memory()
+    gc.freeze()  # Loading imports as much again. Models form no cycle, so a swap still frees them.
     return activator
