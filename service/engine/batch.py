@@ -46,7 +46,7 @@ class _Stack:
     """The contexts of jobs that run together. It is rewritten only where the jobs change."""
 
     def __init__(self, like: Memory, sizes: tuple[int, int, int]):
-        self.memory = like.blank(*sizes)
+        self.memory, self.sizes = like.blank(*sizes), sizes
         self._serials = [-1] * sizes[0]
 
     def fill(self, memories: Sequence[tuple[int, Memory]]) -> None:
@@ -114,14 +114,12 @@ class Batcher:
             return memories[0][1]
         rows, words = (max(memory[part].shape[1] for _, memory in memories) for part in (1, 2))
         sizes = _round_up(count), *(_round_up(max(n, 256 if padded else 32)) for n in (rows, words))
-        key = gate.config, place, sizes
-        if key not in self._stacks:
-            self._stacks[key] = _Stack(memories[0][1], (sizes[0], sizes[1], sizes[2]))
-        stack = self._stacks[key]
+        key = gate.config, place, padded and sizes  # Only graphs need a stack of every shape kept.
+        stack = self._stacks.get(key)
+        if not stack or stack.sizes[0] < count or stack.sizes[1:] != sizes[1:]:
+            stack = self._stacks[key] = _Stack(memories[0][1], (sizes[0], sizes[1], sizes[2]))
         stack.fill(memories)
-        return (
-            stack.memory if count == sizes[0] else Memory(*(part[:count] for part in stack.memory))
-        )
+        return stack.memory if padded else Memory(*(part[:count] for part in stack.memory))
 
 
 def _answering(step: Step) -> list[tuple[Gate | None, Step]]:
