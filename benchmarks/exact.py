@@ -41,7 +41,7 @@ def answers(engine: Engine, examples: list[Example]) -> Iterable[str]:
     waits = (
         engine.generate(request(content=e.content, context=e.context)).result for e in examples
     )
-    return (done.text for done in in_turn(waits, 64))
+    return (done.text for done in in_turn(waits, 256))
 
 
 def main(
@@ -51,7 +51,7 @@ def main(
 ) -> None:
     formats: list[Any] = quantization or ["auto"]
     for one in formats:
-        with serving(gate, one) as engine:
+        with serving(gate, one, chunk_tokens=4096) as engine:  # A CPU expands int4 at every step.
             report(one, folder, partial(answers, engine))
 
 

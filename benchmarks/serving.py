@@ -9,17 +9,20 @@ from pathlib import Path
 from service.bench.load import Timing
 from service.engine.engine import Engine
 from service.model.pair import ModelPair
-from service.options import DEFAULT_STORE, ModelOptions, Quantization, preset_gate
+from service.options import DEFAULT_STORE, EngineOptions, ModelOptions, Quantization, preset_gate
 from service.schemas import GenerateRequest, Token
 from service.store.gates import load_gate
 
 
 @contextmanager
-def serving(folder: Path | None, quantization: Quantization = "auto") -> Iterator[Engine]:
+def serving(
+    folder: Path | None, quantization: Quantization = "auto", chunk_tokens: int | None = None
+) -> Iterator[Engine]:
     """Without a folder, the shipped gate."""
     checkpoint = load_gate(folder or preset_gate("small", DEFAULT_STORE))
     names = checkpoint.manifest.fit.content_model.name, checkpoint.manifest.fit.context_model.name
-    with Engine(ModelPair.load(ModelOptions(*names, quantization))) as engine:
+    limits = EngineOptions(chunk_tokens=chunk_tokens)
+    with Engine(ModelPair.load(ModelOptions(*names, quantization)), limits) as engine:
         engine.activate(checkpoint)
         yield engine
 

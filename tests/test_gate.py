@@ -145,7 +145,7 @@ def test_the_two_streams_keys_and_values_are_independent_of_each_other(start):
         job._on_token = look
         engine.loop.submit([job])
         job.future.result()
-        return seen | {"memory": job.bound.memory.kv}
+        return seen | {"overlap": job.bound.memory.kv[:, 0], "memory": job.bound.memory.kv[:, 1:]}
 
     first, other_context, other_content = (
         cached(*texts)
@@ -154,6 +154,7 @@ def test_the_two_streams_keys_and_values_are_independent_of_each_other(start):
     torch.testing.assert_close(first["prompt"], other_context["prompt"])
     for part in ("context", "memory"):
         torch.testing.assert_close(first[part], other_content[part])
+    assert not torch.allclose(first["overlap"], other_content["overlap"])  # The request's own row.
 
 
 @torch.no_grad()
