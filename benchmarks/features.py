@@ -76,10 +76,11 @@ def gaps(url: str) -> None:
 
 def speculation(url: str, plain_url: str) -> None:
     code = textwrap.dedent(inspect.getsource(textwrap.indent))
+    begun = code.replace("prefix", "margin")[:110].rstrip()  # Unled, it writes another function.
     cases: dict[str, dict[str, Any]] = {
         "editing a function": {
-            "content": f"{code}\n# With `prefix` renamed to `margin`:\n\ndef indent(text, margin",
-            "template": False,  # In a chat, so small a model may describe the edit instead.
+            "content": f"{code}\n# With `prefix` renamed to `margin`:\n\n{begun}",
+            "template": False,
             "temperature": 0,
         },
         "a story": {"content": "Tell me a long story about a ferry.", "seed": 1},
