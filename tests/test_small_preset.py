@@ -31,6 +31,7 @@ from service.training.recipe.tasks import CORE_FAMILIES, Tasks
 from tests.browser import playground
 from tests.parts import (
     RECORD,
+    assert_same_answer,
     fresh_gate,
     generate,
     generate_together,
@@ -112,6 +113,8 @@ def test_every_path_gives_the_same_log_probabilities(pairs, quantization, tolera
             prompt = engine.deployment.models.content.prompts.prompt(one.content, mode)
             alone = scoring(engine, prompt, steer, [t.id for t in done.tokens]).future.result()
             assert [t.logprob for t in done.tokens] == pytest.approx(alone, abs=tolerance)
+            if quantization == "none":  # In int5, near ties may flip.
+                assert_same_answer(done, engine.generate(one).result(), tolerance)
         paths = three_paths(engine, "small", "Return the job. Answer in JSON.", max_new_tokens=7)
     assert (paths - paths[0]).abs().max() < tolerance
 
