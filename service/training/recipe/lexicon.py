@@ -77,7 +77,7 @@ class Lexicon:
 
     def say(self, kind: str, /, **slots: str) -> str:
         """A sentence. Slots keep their own case, since answers copy them."""
-        frame = self.term(kind).lstrip()
+        frame = self.term(kind)
         return (frame[0].upper() + frame[1:]).format(**slots)
 
     def term(self, kind: str) -> str:
