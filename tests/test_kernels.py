@@ -5,7 +5,9 @@ import platform
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -248,3 +250,20 @@ def test_an_edit_to_one_kernel_file_retires_the_cached_code_of_its_callers(tmp_p
     script = "from service.model.kernels import int8; print(int8.project.stats.cache_path)"
     edited = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True)
     assert Path(edited).parent.name != Path(int8.project.stats.cache_path).parent.name
+
+
+def test_processes_that_start_together_finish_a_cache_that_was_left_half_full(tmp_path):
+    """As a first start that was interrupted leaves it. Only one of them compiles what it lacks."""
+    Int5Projection(torch.ones(8, 64))(torch.ones(1, 64))
+    folder = Path(int8.project.stats.cache_path)
+    without_caller = shutil.ignore_patterns("int8.project-*")
+    shutil.copytree(folder, tmp_path.joinpath(*folder.parts[-2:]), ignore=without_caller)
+    script = (
+        "import torch; from service.model.projection import Int5Projection, int8;"
+        "x = torch.ones(1, 64); print(round(Int5Projection(x)(x).item() / 64, 1),"
+        "len(int8.project.stats.cache_misses))"
+    )
+    command, env = [sys.executable, "-c", script], os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
+    with ThreadPoolExecutor() as pool:
+        said = pool.map(partial(subprocess.check_output, env=env, text=True), [command] * 2)
+    assert sorted(said) == ["1.0 0\n", "1.0 1\n"]

@@ -11,6 +11,8 @@ from contextlib import contextmanager
 from service.errors import SidegateError
 from service.options import READY
 
+_LAST_LINES = 10
+
 
 def _show_problems(line: str) -> None:
     if '"level": "info"' not in line:
@@ -39,7 +41,8 @@ def running_server(
                     break
                 said.append(line)
             else:
-                raise SidegateError(f"The server did not start. {''.join(said[-1:]).strip()}")
+                status, last = process.wait(), "".join(said[-_LAST_LINES:]).strip()
+                raise SidegateError(f"The server did not start, and ended with {status}:\n{last}")
             # A full pipe would block the server.
             forward = threading.Thread(target=deque, args=[map(log, process.stderr or ()), 0])
             forward.start()

@@ -10,6 +10,7 @@ from typing import Any
 import numba
 import numpy as np
 import torch
+from filelock import FileLock
 
 from service.model.kernels.vectors import float_from_bits, larger_magnitude
 
@@ -36,11 +37,19 @@ def kernel(*, parallel: bool = False) -> Callable[[Callable[..., Any]], Callable
         given, sources = numba.config.CACHE_DIR, Path(__file__).parent
         numba.config.CACHE_DIR = str(Path(given or sources / "__pycache__", _digest(sources)))
         try:
-            return njit(function)
+            compiled = njit(function)
         finally:
             numba.config.CACHE_DIR = given
+        compiled.compile = _lock(compiled.stats.cache_path)(compiled.compile)
+        return compiled
 
     return decorate
+
+
+@cache
+def _lock(folder: str) -> FileLock:
+    """Processes that save at once could file one signature's code under another's name."""
+    return FileLock(Path(folder, "compiling.lock"))
 
 
 @cache

@@ -47,6 +47,8 @@ _PREFETCH_BYTES = 4096
 _SHORTS, _BYTES = ir.VectorType(I16, 2 * LANES), ir.VectorType(I8, 4 * LANES)
 _VECTORS = range(VECTORS)
 
+binding.initialize_native_asmparser()  # Also needed to compile the callers of a cached tile.
+
 
 def _every(value: int) -> ir.Value:
     return INTS([value] * LANES)
@@ -205,7 +207,6 @@ class _Tile:
 
 def _broadcast(b: ir.IRBuilder, address: ir.Value, offset: int) -> ir.Value:
     """LLVM would choose the integer form, which on AMD's cores also takes a vector unit."""
-    binding.initialize_native_asmparser()
     signature = ir.FunctionType(_BYTES, [address.type])
     return b.asm(signature, f"vbroadcastss {offset}($1), $0", "=x,r", [address], True)
 
