@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -11,6 +10,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from alignment.durable import put_in_place
 from alignment.errors import AlignmentError
 from alignment.tensors import STORED_AS, Array
 
@@ -43,11 +43,8 @@ def staged(path: Path) -> Iterator[Path]:
             shutil.rmtree(work := scratch / "work", ignore_errors=True)
             work.mkdir()
             yield work / path.name
-            for file in filter(Path.is_file, work.rglob("*")):
-                with file.open("rb") as handle:
-                    os.fsync(handle.fileno())
             require_new(path)
-            (work / path.name).replace(path)
+            put_in_place(work / path.name, path)
         except OSError as error:
             raise AlignmentError(f"Cannot write {path}: {error}") from error
         finally:

@@ -15,6 +15,7 @@ import pytest
 import torch
 from fastapi.testclient import TestClient
 
+from alignment.durable import put_in_place
 from alignment.errors import AlignmentError
 from benchmarks.soak import soak
 from service.admin_schemas import Activation
@@ -75,6 +76,16 @@ def test_a_kill_leaves_no_output_or_a_whole_one_and_the_job_can_be_repeated(
         if not killed:
             break
     assert kills >= 2
+
+
+def test_a_folder_is_synced_before_its_rename_and_its_parent_after(tmp_path, monkeypatch):
+    (tmp_path / "staged").mkdir()
+    (tmp_path / "staged" / "weights").touch()
+    out, synced = tmp_path / "out", []
+    monkeypatch.setattr(os, "fsync", lambda fd: synced.append((os.fstat(fd).st_ino, out.exists())))
+    put_in_place(tmp_path / "staged", out)
+    weights, folder, parent = (path.stat().st_ino for path in (out / "weights", out, tmp_path))
+    assert synced == [(weights, False), (folder, False), (parent, True)]
 
 
 @contextmanager

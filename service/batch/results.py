@@ -2,7 +2,6 @@
 
 import csv
 import json
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import TextIO
 
 from filelock import FileLock, Timeout
 
+from alignment.durable import put_in_place
 from service import notebook
 from service.batch.tasks import Route, Task
 from service.errors import InvalidInput, SidegateError
@@ -93,9 +93,7 @@ class Results:
             encoding = "utf-8-sig" if self._table else "utf-8"
             with staged.open("w", encoding=encoding, errors="backslashreplace", newline="") as file:
                 (self._write_table if self._table else self._write_lines)(file)
-                file.flush()
-                os.fsync(file.fileno())
-            staged.replace(self._path)
+            put_in_place(staged, self._path)
         finally:
             staged.unlink(missing_ok=True)
 

@@ -10,6 +10,7 @@ from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from alignment.durable import put_in_place
 from service.errors import InvalidInput, SidegateError
 
 _ABANDONED_SECONDS = 24 * 3600
@@ -48,9 +49,7 @@ class Blobs:
                 if hasher.hexdigest() != digest:
                     message = f"The upload's SHA-256 is {hasher.hexdigest()}; send it again."
                     raise InvalidInput(message, code="digest_mismatch")
-                file.flush()
-                os.fsync(file.fileno())
-            Path(temporary).replace(self.path(digest))
+            put_in_place(Path(temporary), self.path(digest))
         except OSError as error:
             message = f"The store cannot keep the upload: {error.strerror}. Free some space."
             raise SidegateError(message, code="store_full", status=507) from error

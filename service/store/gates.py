@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from pydantic import ValidationError
 from safetensors import SafetensorError
 from torch import Tensor
 
+from alignment.durable import put_in_place
 from service.errors import GateMismatch, InvalidInput
 from service.model.gate import Gate
 from service.model.pair import ModelPair
@@ -64,11 +64,8 @@ def save_gate(folder: Path, weights: Mapping[str, Tensor], manifest: Manifest) -
         staged = Path(scratch, "gate")
         staged.mkdir()
         for name, content in files.items():
-            with (staged / name).open("wb") as file:
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
-        staged.replace(folder)
+            (staged / name).write_bytes(content)
+        put_in_place(staged, folder)
     return manifest
 
 

@@ -7,7 +7,6 @@ folders/DIGEST/   each checkpoint's file names, as links to blobs
 
 import hashlib
 import json
-import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -18,6 +17,7 @@ from typing import Literal
 from filelock import FileLock
 from pydantic import BaseModel
 
+from alignment.durable import put_in_place
 from service.admin_schemas import STARTUP, StoredCheckpoint, is_published
 from service.errors import InvalidInput, SidegateError
 from service.store.blobs import Blobs
@@ -168,11 +168,8 @@ class Store:
             yield index
             staged = self.root / "store.json.new"
             try:
-                with staged.open("w", encoding="utf-8") as file:
-                    file.write(index.model_dump_json(indent=1))
-                    file.flush()
-                    os.fsync(file.fileno())
-                staged.replace(self.root / "store.json")
+                staged.write_text(index.model_dump_json(indent=1), encoding="utf-8")
+                put_in_place(staged, self.root / "store.json")
             except OSError as error:
                 message = f"The store cannot record the change: {error.strerror}."
                 raise SidegateError(message, code="store_full", status=507) from error

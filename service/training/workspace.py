@@ -1,7 +1,6 @@
 """The folder beside a gate's own in which a run keeps what it needs to resume."""
 
 import io
-import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +10,7 @@ from typing import Any
 import torch
 from filelock import FileLock, Timeout
 
+from alignment.durable import put_in_place
 from service.errors import InvalidInput, SidegateError
 
 _OWN_FILES = {"lock", "run", "state.pt", "state.new", "teacher.jsonl", "states"}
@@ -33,11 +33,8 @@ class Workspace:
     def save(self, state: dict[str, Any]) -> None:
         """Replace the saved state, whole or not at all."""
         torch.save(state, data := io.BytesIO())  # Writing a file, torch would hide a full disk.
-        with (staged := self._state.with_suffix(".new")).open("wb") as file:
-            file.write(data.getbuffer())
-            file.flush()
-            os.fsync(file.fileno())
-        staged.replace(self._state)
+        (staged := self._state.with_suffix(".new")).write_bytes(data.getbuffer())
+        put_in_place(staged, self._state)
 
     def claim(self, run: str) -> None:
         label = self.folder / "run"
