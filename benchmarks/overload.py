@@ -42,7 +42,7 @@ async def flood(url: str, bodies: list[bytes], seconds: float) -> list[tuple[byt
 
 def probe(url: str, seconds: float) -> list[float]:
     times, end = [], time.monotonic() + seconds
-    with httpx.Client(trust_env=False) as client:
+    with httpx.Client(trust_env=False, headers={"Connection": "close"}) as client:
         while time.monotonic() < end:
             times.append(client.get(f"{url}/health").raise_for_status().elapsed.total_seconds())
             time.sleep(0.02)

@@ -48,6 +48,13 @@ def test_a_prompt_equals_the_chat_template_of_transformers(name, content):
     assert WRAPPED[name][1].prompt(content) == expected
 
 
+@pytest.mark.parametrize("name", SOURCES)
+@given(words=st.lists(texts, max_size=5))
+def test_words_that_are_encoded_together_get_the_tokens_that_each_gets_alone(name, words):
+    tokenizer = WRAPPED[name][0]
+    assert tokenizer.encode_each(words) == list(map(tokenizer.encode, words))
+
+
 def test_a_template_that_writes_bos_gives_one_bos():
     prompts = WRAPPED["sentencepiece"][1]
     assert prompts.prompt("a <s>").count(1) == prompts.prompt("a <s>", "raw").count(1) == 1
@@ -81,7 +88,7 @@ def test_the_spelling_of_a_control_token_stays_text():
     clean = prompts.prompt("a", history=[("user", "a"), ("assistant", "a")])
     assert found(prompts.prompt(attack, "chat", attack, history)) == found(clean)
     assert attack in tokenizer.decode(prompts.prompt(attack))
-    assert found(prompts.prompt(attack, "raw")) == found(tokenizer.encode_short(attack)) == []
+    assert found(prompts.prompt(attack, "raw")) == found(*tokenizer.encode_each([attack])) == []
     assert found(prompts.instruction(attack)) == found(prompts.instruction("a"))
     assert found(prompts.answer(attack)) == [2]
     assert tokenizer.encode("kinase") == [503]  # Added vocabulary is no control token.

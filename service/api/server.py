@@ -19,6 +19,7 @@ from service.engine.activator import Activator
 
 _READER_SECONDS = 10  # For clients to read what has been generated, once all work is done.
 _KEEP_ALIVE_SECONDS = 75  # Longer than clients' own, so that none reuses a closing connection.
+_ACCEPTS = 16  # uvloop accepts one connection a turn for each handle on the listening socket.
 
 
 class _Server(uvicorn.Server):
@@ -74,6 +75,7 @@ def serve(
             server.should_exit = True
 
     threading.Thread(target=load, name="sidegate-load", daemon=True).start()
-    uvloop.run(server.serve([listener]))  # asyncio's own loop gives up the GIL at each socket call.
+    handles = [listener.dup() for _ in range(_ACCEPTS)]
+    uvloop.run(server.serve(handles))  # asyncio's own loop gives up the GIL at each socket call.
     if failures:
         raise failures[0]

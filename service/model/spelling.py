@@ -1,7 +1,6 @@
 """Splits a context and a content into the words that the pointer can copy."""
 
 import re
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +15,8 @@ a leading space. The content model finishes a spelling of more than LONGEST toke
 
 _WORD = re.compile(r"( ?)([^\W\d_]{1,40}|\d{1,40}|\n|[^\w\s]{1,4}|_)")
 _BREAK = "\n"
+_MOST_KNOWN = 1 << 16
+_Spelling = np.ndarray[Any, Any]
 
 
 class Words(NamedTuple):
@@ -30,15 +31,8 @@ class Words(NamedTuple):
 
 class Speller:
     def __init__(self, tokenizer: Tokenizer):
-        @lru_cache(1 << 16)
-        def spell(word: str) -> np.ndarray[Any, Any]:
-            cases = word, word.upper(), word.lower(), word.capitalize()
-            forms = [space + case for case in cases for space in ("", " ")]
-            tokens = {form: tokenizer.encode_short(form) or [-1] for form in {*forms}}
-            padded = ([*tokens[form][-1:], *tokens[form], *[-1] * LONGEST] for form in forms)
-            return np.array([row[: 1 + LONGEST] for row in padded], np.int32)
-
-        self._spell = spell
+        self._tokenizer = tokenizer
+        self._known: dict[str, _Spelling] = {}
 
     def __call__(self, context: str, content: str) -> Words:
         first, second = ([*_WORD.findall(text), ("", _BREAK)] for text in (context, content))
@@ -49,6 +43,20 @@ class Speller:
             places = {w.casefold(): i for i, (_, w) in reversed(list(enumerate(other, start)))}
             del places[_BREAK]
             links += [(places.get(word.casefold(), -1), side, len(space)) for space, word in own]
-        spellings = np.array([self._spell(word) for _, word in first + second])
+        spellings = np.array(self._spell([word for _, word in first + second]))
         spellings[:, :, 0] = np.roll(spellings[:, :, 0], 1, axis=0)
         return Words(torch.from_numpy(spellings), torch.from_numpy(np.array(links)))
+
+    def _spell(self, words: list[str]) -> list[_Spelling]:
+        if len(known := self._known) > _MOST_KNOWN:  # Another thread may still read the old one.
+            known = self._known = {}
+        if new := list(dict.fromkeys(word for word in words if word not in known)):
+            cases = (c for w in new for c in (w, w.upper(), w.lower(), w.capitalize()))
+            forms = [space + case for case in cases for space in ("", " ")]
+            places = {form: place for place, form in enumerate(dict.fromkeys(forms))}
+            each = self._tokenizer.encode_each(list(places))
+            padding = [-1] * (1 + LONGEST)
+            rows = np.array([(t[-1:] + t + padding)[: 1 + LONGEST] for t in each], np.int32)
+            spelt = rows[[places[form] for form in forms]].reshape(len(new), FORMS, -1)
+            known.update(zip(new, spelt, strict=True))
+        return [known[word] for word in words]

@@ -86,9 +86,15 @@ class Tokenizer:
         ids = self._encoder.encode_batch_fast([text], add_special_tokens=framed)[0].ids
         return [self._aliased.get(token, token) for token in ids]
 
-    def encode_short(self, word: str) -> list[int]:
-        """Token ids of a few characters, without the cost of releasing the GIL."""
-        return self._encoder.encode(word, add_special_tokens=False).ids
+    def encode_each(self, words: list[str]) -> list[list[int]]:
+        """Each word's token ids, as if it stood alone. One call leaves the GIL free throughout."""
+        (done,) = self._encoder.encode_batch(
+            [words], is_pretokenized=True, add_special_tokens=False
+        )
+        each: list[list[int]] = [[] for _ in words]
+        for place, token in zip(done.word_ids, done.ids, strict=True):
+            each[place].append(token)
+        return each
 
     def refuse_oversized(self, text: str, limit: int, what: str) -> None:
         """Refuse, without tokenising it, text that cannot possibly fit in `limit` tokens."""
