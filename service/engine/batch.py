@@ -19,6 +19,7 @@ from service.model.ragged import Ragged
 
 Step = Sequence[Work[AnyJob]]
 STACK_BYTES = 1 << 30
+_SPARE_ROWS = 16  # So that the request's own row does not double a context of a round size.
 
 
 class Steered(NamedTuple):
@@ -113,11 +114,13 @@ class Batcher:
         if count == 1 and not padded:
             return memories[0][1]
         rows, words = (max(memory[part].shape[1] for _, memory in memories) for part in (1, 2))
-        sizes = _round_up(count), *(_round_up(max(n, 256 if padded else 32)) for n in (rows, words))
+        least = 256 if padded else 16
+        rows = _round_up(max(rows - _SPARE_ROWS, least)) + _SPARE_ROWS
+        sizes = _round_up(count), rows, _round_up(max(words, least))
         key = gate.config, place, padded and sizes  # Only graphs need a stack of every shape kept.
         stack = self._stacks.get(key)
         if not stack or stack.sizes[0] < count or stack.sizes[1:] != sizes[1:]:
-            stack = self._stacks[key] = _Stack(memories[0][1], (sizes[0], sizes[1], sizes[2]))
+            stack = self._stacks[key] = _Stack(memories[0][1], sizes)
         stack.fill(memories)
         return stack.memory if padded else Memory(*(part[:count] for part in stack.memory))
 
