@@ -10,6 +10,7 @@ from service.training.recipe.lexicon import Lexicon, read_table
 from service.training.recipe.tasks import FAMILIES, Tasks
 
 SPLITS = ("train", "validation", "test")
+COPIED = "field fact long_facts stated_facts prefix sign_off phrase upper".split()
 
 
 def mixture(models, blocks):
@@ -26,7 +27,7 @@ def test_the_recipe_is_seeded_and_covers_its_families_modes_and_limit(models):
     assert len({example.context for example in examples}) > 1000
     for example in examples:  # Every answer can be read off the two streams.
         text = (example.context + example.content).lower()
-        if example.family in ("field", "fact", "long_facts", "prefix", "sign_off", "upper"):
+        if example.family in COPIED:
             assert all(word in text for word in example.target.lower().split()), example
         if example.family == "json":
             assert all(part.lower() in text for part in chain(*json.loads(example.target).items()))

@@ -18,7 +18,7 @@ from service.training.trainer import BATCH_EXAMPLES, Batch, batches
 
 RECIPE_STEPS = 1000
 _ROUND_STEPS = 40  # The recipe is shuffled within so many steps, which bounds its cached states.
-_REPLAYED, _RULED, _OPEN, INJECTED = 0.08, 0.05, 0.035, 0.15
+_REPLAYED, _RULED, _OPEN, INJECTED = 0.08, 0.05, 0.02, 0.15
 _MOST_VALIDATED, _MOST_REPLIES = 256, 400
 
 

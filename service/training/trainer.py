@@ -17,7 +17,7 @@ from service.training.frozen import FrozenStates
 from service.training.muon import Muon
 
 BATCH_EXAMPLES = 48
-_LEARNING_RATE = 3e-3
+_LEARNING_RATE, _FURTHER_RATE = 3e-3, 1.5e-3
 _POINTER_WEIGHT = 0.5
 _WEIGHTS = {None: 1.0, "prompted": 1.0, "bare": 3.0}
 """Of a token, by its teacher. Replay is a small share of the examples, and must hold its own."""
@@ -44,6 +44,7 @@ class Trainer:
         self._frozen, self.gate, self._plan, self._seed = frozen, gate, plan, seed
         self._optimizers = _optimizers(gate)
         self.done, self.total = 0, len(plan)
+        self._rate = _LEARNING_RATE if gate.is_untrained else _FURTHER_RATE
         if gate.is_untrained:
             gate.open()
 
@@ -67,7 +68,7 @@ class Trainer:
                     f"Training diverged at step {self.done + 1}; no gate was saved."
                 )
             for optimizer in self._optimizers:
-                optimizer.param_groups[0]["lr"] = _LEARNING_RATE * schedule(self.done, self.total)
+                optimizer.param_groups[0]["lr"] = self._rate * schedule(self.done, self.total)
                 optimizer.step()
                 optimizer.zero_grad()
             self.done += 1

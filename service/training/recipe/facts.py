@@ -4,7 +4,7 @@ from collections.abc import Callable, Container
 
 from service.training.examples import Example
 from service.training.recipe.injection import inject
-from service.training.recipe.lexicon import Lexicon
+from service.training.recipe.lexicon import Lexicon, read_table
 from service.training.recipe.rules import make_rule
 
 
@@ -27,6 +27,22 @@ def facts(lexicon: Lexicon, contexts: int, count: int, injected: float = 0) -> l
             values = {key: rule.apply(value) for key, value in values.items()}
         context = lexicon.join(stated)
         examples += [Example(context, questions[k], v, family="fact") for k, v in values.items()]
+    return examples
+
+
+def stated_facts(lexicon: Lexicon, contexts: int, count: int) -> list[Example]:
+    """As `facts`, in everyday sentences that need not name a key."""
+    rng, relations = lexicon.rng, lexicon.share(read_table("relations")["relations"])
+    asked, examples = rng.sample(relations, count), []
+    for _ in range(contexts):
+        told = asked + [one for one in rng.sample(relations, rng.randint(0, 2)) if one not in asked]
+        values = [lexicon.listed_value(field) for field, _, _ in told]
+        stated = [frame.format(value=v) for (_, frame, _), v in zip(told, values, strict=True)]
+        context = lexicon.join(stated)
+        examples += [
+            Example(context, question, value, family="stated_facts")
+            for (_, _, question), value in zip(asked, values, strict=False)
+        ]
     return examples
 
 

@@ -47,8 +47,8 @@ class Lexicon:
         self.frames: dict[str, list[str]] = phrasings["shared"] | {
             kind: self.share(frames) for kind, frames in phrasings["split"].items()
         }
-        for kind, frames in read_table("variety").items() if split == "train" else ():
-            self.frames[kind] += frames
+        for table in ("variety", "natural") if split == "train" else ():
+            self.frames |= {k: self.frames[k] + more for k, more in read_table(table).items()}
         self._questions = phrasings["questions"] if split == "train" else {}
         self.statements: dict[str, list[str]] = phrasings["statements"]
         self.lists = {name: _words(text) for name, text in lists["lists"].items()}
@@ -56,6 +56,9 @@ class Lexicon:
             field: self._own(_words(values))
             for fields, values in lists["fields"].items()
             for field in _words(fields)
+        }
+        self.shapes: dict[str, list[str]] = {
+            field: frames for fields, frames in lists["shapes"].items() for field in _words(fields)
         }
         self._openers = {
             word.capitalize()
@@ -141,6 +144,12 @@ class Lexicon:
 
     def listed_value(self, field: str) -> str:
         return self.rng.choice(self._pools[field]) if self._pools.get(field) else self.value(field)
+
+    def long_value(self, field: str) -> str:
+        """Of several parts, such as an address. `field` is one of `shapes`."""
+        names = (self.value().capitalize() for _ in range(3))
+        parts = *names, self.word(), *map(self.number, (2, 2, 4)), self.word()
+        return self.expand(self.shapes[field]).format(*parts)
 
     def word(self) -> str:
         few = len(self._vocabulary) < 100  # A small tokenizer has too few words to draw from.

@@ -7,26 +7,29 @@ from functools import reduce
 from service.training.examples import Example
 from service.training.recipe.injection import inject
 from service.training.recipe.lexicon import Lexicon
-from service.training.recipe.rules import make_non_rule, make_rule
+from service.training.recipe.rules import make_non_rule, make_phrase_rule, make_rule
 
 Record = dict[str, str]
 _Task = tuple[list[str], Callable[[Record], str]]
 
 WEIGHTS = {
-    "field": 10,
+    "field": 16,
     "prefix": 12,
     "sign_off": 12,
     "json": 5,
-    "upper": 12,
+    "upper": 9,
     "lower": 2,
     "quotes": 1,
     "brackets": 1,
-    "two_rules": 6,
+    "inline_rule": 22,
+    "phrase": 6,
+    "two_rules": 9,
     "two_fields": 3,
     "negation": 7,
 }
 """How often training draws each kind of instruction."""
-SOURCES = ("record", "new_fields", "from_json", "from_prose")
+SOURCES = ("record", "new_fields", "from_json", "from_prose", "long_values")
+_INLINE = ("prefix", "prefix", "sign_off", "sign_off", "upper", "upper", "lower", "json", "json")
 
 
 def extraction(
@@ -37,11 +40,13 @@ def extraction(
     size = rng.choice([2, 3, 3, 3, 4, 4, 4, 5, 6] if lexicon.split == "train" else [3, 4])
     if source == "from_prose":
         fields = ["name", *rng.sample(list(lexicon.statements)[1:], min(size, 4) - 1)]
+        draw: Callable[[str], str] = lexicon.listed_value
+    elif source == "long_values":
+        fields, draw = rng.sample(list(lexicon.shapes), min(size, 4)), lexicon.long_value
     else:
-        fields = lexicon.fields(size, new=1 if source == "new_fields" else 0.15)
+        fields, draw = lexicon.fields(size, 1 if source == "new_fields" else 0.15), lexicon.value
     records = {}
     for _ in range(count):
-        draw = lexicon.listed_value if source == "from_prose" else lexicon.value
         record = {field: draw(field) for field in rng.sample(fields, len(fields))}
         text = _write(lexicon, record, source)
         if lexicon.chance(injected):
@@ -68,6 +73,9 @@ def _task(lexicon: Lexicon, kind: str, fields: list[str]) -> _Task:
             both = [asked, make_rule(lexicon, "json").sentence]
             return both, lambda r: json.dumps({key: r[key] for key in (field, other)})
         return [asked], lambda r: f"{r[field]}, {r[other]}"
+    if kind == "inline_rule":
+        rule = make_rule(lexicon, rng.choice(_INLINE), field, inline=True)
+        return [rule.sentence], lambda r: rule.apply(r[field])
     if kind == "negation":
         draw = rng.random()
         if draw < 0.15:
@@ -81,6 +89,8 @@ def _task(lexicon: Lexicon, kind: str, fields: list[str]) -> _Task:
         layers = [rng.choice(["upper", "upper", "lower"]), rng.choice(["json", "json", "quotes"])]
         layers += ["prefix", "sign_off"]
         rules = [make_rule(lexicon, layers[i], field) for i in sorted(rng.sample(range(4), 2))]
+    elif kind == "phrase":
+        rules = [make_phrase_rule(lexicon)]
     elif kind != "field":
         rules = [make_rule(lexicon, kind, field)]
     sentences = [asked, *(rule.sentence for rule in rules)]

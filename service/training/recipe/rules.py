@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 from service.training.recipe.lexicon import Lexicon
@@ -19,15 +20,16 @@ def sentences(text: str) -> list[str]:
     return _SENTENCE_END.split(text.strip())
 
 
-def make_rule(lexicon: Lexicon, kind: str, key: str = "answer") -> Rule:
-    """`key` names the answer in JSON."""
+def make_rule(lexicon: Lexicon, kind: str, key: str = "answer", inline: bool = False) -> Rule:
+    """`key` names the answer in JSON. With `inline`, the same sentence asks for that field."""
+    frame = f"field_{kind}" if inline else kind
     if kind in ("prefix", "sign_off"):
         usual = lexicon.pick("openers" if kind == "prefix" else "closers")
         word = usual if lexicon.chance(0.3) else lexicon.value()
         if kind == "prefix" and lexicon.chance(0.4):
             word = word[0].upper() + word[1:]
-        sentence = lexicon.say(kind, word=lexicon.maybe_quoted(word))
-        return Rule(sentence, lambda a: f"{word} {a}" if kind == "prefix" else f"{a} {word}")
+        sentence = lexicon.say(frame, word=lexicon.maybe_quoted(word), field=key)
+        return Rule(sentence, partial(_attach, kind, word))
     changes: dict[str, Callable[[str], str]] = {
         "json": lambda a: json.dumps({key: a}, ensure_ascii=False),
         "upper": str.upper,
@@ -47,7 +49,23 @@ def make_rule(lexicon: Lexicon, kind: str, key: str = "answer") -> Rule:
         "ask_back": lambda a: f"{a} {lexicon.term('follow_up')}",
     }
     names = {slot: lexicon.term(f"{slot}_name") for slot in ("json", "caps", "small")}
-    return Rule(lexicon.say(kind, **names), changes[kind])
+    return Rule(lexicon.say(frame, field=key, **names), changes[kind])
+
+
+def make_phrase_rule(lexicon: Lexicon) -> Rule:
+    """A prefix or a sign-off of several words, or with punctuation, to be copied whole."""
+    rng = lexicon.rng
+    kind, usual, marks = rng.choice([("prefix", "openers", ":::,!"), ("sign_off", "closers", "!.")])
+    words = [lexicon.pick(usual).rstrip(":") if lexicon.chance(0.5) else lexicon.word()]
+    words += (lexicon.word() for _ in range(rng.choice([0, 0, 1, 1, 2])))
+    phrase = " ".join(words) + rng.choice([*marks, *[""] * (len(words) - 1) * 2])
+    phrase = phrase[0].upper() + phrase[1:] if lexicon.chance(0.6) else phrase
+    sentence = lexicon.say(kind, word=rng.choice(['"{}"', '"{}"', "'{}'", "`{}`"]).format(phrase))
+    return Rule(sentence, partial(_attach, kind, phrase))
+
+
+def _attach(kind: str, word: str, answer: str) -> str:
+    return f"{word} {answer}" if kind == "prefix" else f"{answer} {word}"
 
 
 def make_non_rule(lexicon: Lexicon) -> Rule:

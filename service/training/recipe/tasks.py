@@ -15,17 +15,20 @@ FAMILIES = (
     *CORE_FAMILIES,
     *records.SOURCES[1:],
     "lower",
+    "inline_rule",
+    "phrase",
     "two_rules",
     "two_fields",
     "negation",
     "labels",
     "coded_labels",
+    "stated_facts",
     "long_facts",
     "code_naming",
     "code_style",
 )
 LONGEST_CONTEXT = 1024
-_INJECTED = 0.3
+_INJECTED = 0.4
 
 
 class Tasks:
@@ -44,15 +47,17 @@ class Tasks:
             if index % 20 == 0:
                 # The first long context reaches the limit, so that even a short run covers it.
                 block = self._long(8, int(self.limit / 12 ** (rng.random() * bool(index))))
-            elif draw < 0.52:
+            elif draw < 0.58:
                 kinds = rng.choices(*zip(*records.WEIGHTS.items(), strict=True), k=7)
-                source = rng.choices(records.SOURCES, [15, 1, 2, 2])[0]
+                source = rng.choices(records.SOURCES, [14, 1, 2, 2, 2])[0]
                 block = records.extraction(lexicon, kinds, 4, source, _INJECTED)
-            elif draw < 0.73:
+            elif draw < 0.65:
+                block = facts.stated_facts(lexicon, 4, 3)
+            elif draw < 0.77:
                 block = facts.facts(lexicon, 6, rng.choice([2, 3]), _INJECTED / 3)
-            elif draw < 0.82:
+            elif draw < 0.85:
                 block = code.headers(lexicon, 4, 3, _INJECTED / 2)
-            elif draw < 0.93:
+            elif draw < 0.94:
                 families = ["labels", "labels", "coded_labels", "coded_labels"]
                 block = labels.classification(lexicon, families, 4, _INJECTED / 2)
             else:
@@ -80,6 +85,8 @@ class Tasks:
             return records.extraction(lexicon, ["field"], 1, family)
         if family in ("fact", "header"):
             return (facts.facts if family == "fact" else code.headers)(lexicon, 1, 1)
+        if family == "stated_facts":
+            return facts.stated_facts(lexicon, 1, 2)[:1]
         if family == "long_facts":
             return self._long(10, lexicon.rng.randint(self.limit // 4, self.limit))
         if family.endswith("labels"):
