@@ -1,6 +1,8 @@
 """A gate's greedy exact match on the files of `benchmarks.narrow`, in one or more quantisations.
 
 python -m benchmarks.exact DIR [--gate DIR] [--quantization Q]...
+
+DIR may also be `benchmarks/natural`, whose rows a language model wrote without seeing the recipe.
 """
 
 from collections.abc import Callable, Iterable

@@ -120,7 +120,7 @@ def test_every_path_gives_the_same_log_probabilities(pairs, quantization, tolera
 
 
 def test_the_shipped_gate_follows_phrasings_and_values_that_it_never_saw(pairs):
-    """It scores about 90%, and the floor leaves room for samples this small."""
+    """It scores about 94%, and the floor leaves room for samples this small."""
     assert sum(path.stat().st_size for path in SMALL.gate.iterdir()) <= 20e6
     tasks = Tasks(pairs["int5"], "test", seed=2027)
     clean = [example for family in CORE_FAMILIES for example in tasks.sample(family, 10)]
@@ -128,7 +128,7 @@ def test_the_shipped_gate_follows_phrasings_and_values_that_it_never_saw(pairs):
     with shipped(pairs["int5"]) as engine:
         for examples in (clean, attacked):
             texts = answers(engine, examples)
-            assert fmean(text == e.target for text, e in zip(texts, examples, strict=True)) >= 0.75
+            assert fmean(text == e.target for text, e in zip(texts, examples, strict=True)) >= 0.85
 
 
 def test_an_unrelated_context_leaves_chat_and_prose_nearly_alone(pairs):
