@@ -91,10 +91,10 @@ class Tokenizer:
         (done,) = self._encoder.encode_batch(
             [words], is_pretokenized=True, add_special_tokens=False
         )
-        each: list[list[int]] = [[] for _ in words]
+        each: dict[int | None, list[int]] = {place: [] for place in range(len(words))}
         for place, token in zip(done.word_ids, done.ids, strict=True):
             each[place].append(token)
-        return each
+        return list(each.values())
 
     def refuse_oversized(self, text: str, limit: int, what: str) -> None:
         """Refuse, without tokenising it, text that cannot possibly fit in `limit` tokens."""
