@@ -27,8 +27,15 @@ settings.load_profile("seeded")
 
 
 def pytest_collection_modifyitems(items):
-    """The longest file goes first, so that the other worker can take the rest meanwhile."""
-    items.sort(key=lambda item: item.path.name != "test_small_preset.py")
+    """Long files go early, so that neither worker ends alone. One worker begins with the alignment
+    tests, which need none of the kernels that the other is then compiling."""
+    early = "small_preset", "alignment/", "training", "faults", "replicas", "swaps", "checkpoints"
+
+    def place(item):
+        path = item.nodeid.partition("::")[0]
+        return next((n for n, name in enumerate(early) if name in path), len(early))
+
+    items.sort(key=place)
 
 
 @pytest.fixture(scope="session", autouse=True)

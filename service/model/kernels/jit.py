@@ -1,9 +1,10 @@
 """What the CPU kernels share: compiler options, the thread count and vectorisable maths."""
 
 import hashlib
+import os
 import threading
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -40,15 +41,21 @@ def kernel(*, parallel: bool = False) -> Callable[[Callable[..., Any]], Callable
             compiled = njit(function)
         finally:
             numba.config.CACHE_DIR = given
-        compiled.compile = _lock(compiled.stats.cache_path)(compiled.compile)
+        compiled.compile = partial(_alone, compiled.stats.cache_path, compiled.compile)
         return compiled
 
     return decorate
 
 
-@cache
-def _lock(folder: str) -> FileLock:
+def _alone(folder: str, load_or_compile: Callable[[Any], Any], signature: Any) -> Any:
     """Processes that save at once could file one signature's code under another's name."""
+    with _lock(folder, os.getpid()):
+        return load_or_compile(signature)
+
+
+@cache
+def _lock(folder: str, _process: int) -> FileLock:
+    """One for nested kernels to share. A forked process may not use its parent's."""
     return FileLock(Path(folder, "compiling.lock"))
 
 
